@@ -1,0 +1,85 @@
+"""Train LLM agents inside the real harnesses they will be used in.
+
+Importing this package registers its envs with Gymnasium. Everything else loads on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+if TYPE_CHECKING:
+    from harness_gym import train
+    from harness_gym.episodes import Episode, load_episodes
+    from harness_gym.errors import HarnessGymError, InfraError
+    from harness_gym.messages import Reply, Tokens, Usage, call
+    from harness_gym.policy import ChatFormat, load_policy
+    from harness_gym.pool import Pool
+    from harness_gym.rollouts import rollout
+    from harness_gym.sandbox import LocalSandbox
+    from harness_gym.tasks import Answer, Read, Run, Task, Write, load_tasks
+    from harness_gym.verdict import Verdict
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Answer",
+    "ChatFormat",
+    "Episode",
+    "HarnessGymError",
+    "InfraError",
+    "LocalSandbox",
+    "Pool",
+    "Read",
+    "Reply",
+    "Run",
+    "Task",
+    "Tokens",
+    "Usage",
+    "Verdict",
+    "Write",
+    "call",
+    "load_episodes",
+    "load_policy",
+    "load_tasks",
+    "rollout",
+    "train",
+]
+
+_NAMES_BY_MODULE = {
+    "episodes": ["Episode", "load_episodes"],
+    "errors": ["HarnessGymError", "InfraError"],
+    "messages": ["Reply", "Tokens", "Usage", "call"],
+    "policy": ["ChatFormat", "load_policy"],
+    "pool": ["Pool"],
+    "rollouts": ["rollout"],
+    "sandbox": ["LocalSandbox"],
+    "tasks": ["Answer", "Read", "Run", "Task", "Write", "load_tasks"],
+    "verdict": ["Verdict"],
+}
+
+_ENVS = {
+    "OpenClaw-v0": "harness_gym.envs.harnesses.openclaw:OpenClawEnv",
+    "ReAct-v0": "harness_gym.envs.harnesses.react:ReActEnv",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "train":
+        return importlib.import_module("harness_gym.train")
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(f"harness_gym.{module}"), name)
+    raise AttributeError(f"module 'harness_gym' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _vector_entry_point(env_id: str) -> Any:
+    return lambda **arguments: importlib.import_module("harness_gym.pool").make_pool(env_id, **arguments)
+
+
+for _id, _entry_point in _ENVS.items():
+    gymnasium.register(_id, _entry_point, vector_entry_point=_vector_entry_point(_id), nondeterministic=True)

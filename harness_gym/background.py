@@ -1,0 +1,37 @@
+"""The one thread on which all our async work runs, so that envs work with or without a running loop.
+
+It is never stopped: a sandbox dies with the thread that started it.
+"""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_starting = threading.Lock()
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        return _loop_of(os.getpid())
+
+
+@functools.cache
+def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
+    """By process, since a forked child inherits the loop but not its thread."""
+    new = asyncio.new_event_loop()
+    threading.Thread(target=new.run_forever, name="harness-gym", daemon=True).start()
+    return new
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """Wait for `work` from any other thread. Ctrl-C cancels it."""
+    future = asyncio.run_coroutine_threadsafe(work, loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()

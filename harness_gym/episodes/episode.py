@@ -1,0 +1,63 @@
+"""The record of one episode."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from harness_gym.messages import CallKind, Observation, Reply
+from harness_gym.transcript import transcript
+from harness_gym.verdict import Outcome, Verdict
+
+
+@dataclass(frozen=True)
+class Call:
+    """One step: what the harness asked, what the model replied, and the reward that followed."""
+
+    observation: Observation
+    reply: Reply
+    reward: float = 0.0
+    kind: CallKind = "main"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What produced an episode. `policy` and `policy_version` are the policy's `name` and `version`."""
+
+    harness: str
+    harness_version: str
+    profile: str
+    task_hash: str
+    policy: str
+    policy_version: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Episode:
+    """One try at a task. Calls share their equal messages, so treat them as read-only."""
+
+    task_id: str
+    sample: int
+    calls: tuple[Call, ...]
+    outcome: Outcome
+    verdict: Verdict
+    origin: Origin
+    error: str | None = None
+    logs: Mapping[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+
+    @property
+    def valid(self) -> bool:
+        """False when something outside broke, so that the episode says nothing about the policy."""
+        return self.outcome != "infra_error"
+
+    @property
+    def reward(self) -> float:
+        return sum((call.reward for call in self.calls), 0.0)
+
+    def render(self) -> str:
+        """The last call's conversation and the result, as plain text."""
+        messages = [*self.calls[-1].observation["messages"], self.calls[-1].reply.message] if self.calls else []
+        return f"{transcript(messages)}\n\n{self!r}"
+
+    def __repr__(self) -> str:
+        steps = len(self.calls)
+        return f"<Episode {self.task_id!r} #{self.sample}: {self.outcome}, {steps=}, reward={self.reward:g}>"

@@ -1,0 +1,44 @@
+"""The errors that users meet. Each message names the cause and the way out."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class HarnessGymError(Exception):
+    """The base of all our errors."""
+
+
+class UsageError(HarnessGymError, ValueError):
+    """An argument, action, config or file is wrong. Nothing has changed: correct it and try again."""
+
+
+class SetupError(HarnessGymError):
+    """This machine lacks something: a package, a program or a permission."""
+
+
+class InfraError(HarnessGymError):
+    """Something broke that the policy cannot have caused, so the episode says nothing about it."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
+    """The error for a mistyped name, with the nearest match and the choices."""
+    choices = list(known)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    listed = ", ".join(choices[:20]) + (", ..." if len(choices) > 20 else "")
+    return UsageError(f"Unknown {kind} {name!r}.{hint} Choose from: {listed}.")
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """Raise unless the packages of one of our extras are installed."""
+    if missing := missing_from_extra(extra):
+        raise SetupError(
+            f"{purpose} needs the '{extra}' extra, but {', '.join(missing)} cannot be found. "
+            f"In your clone of harness-gym, run: pip install '.[{extra}]'"
+        )
+
+
+def missing_from_extra(extra: str) -> list[str]:
+    modules = {"api": ["openai"], "train": ["torch", "transformers", "peft"]}[extra]
+    return [module for module in modules if importlib.util.find_spec(module) is None]

@@ -1,0 +1,37 @@
+"""What all our stored files have in common: a format version, and being whole or absent."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness_gym.errors import UsageError
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def header(kind: str, version: int) -> dict[str, Any]:
+    """The keys that open every stored record."""
+    return {"format": f"harness-gym/{kind}", "version": version}
+
+
+def check_header(record: object, kind: str, newest: int, path: Path) -> None:
+    """Raise unless `record` is of this kind, in a version that this release reads."""
+    if not isinstance(record, Mapping) or record.get("format") != f"harness-gym/{kind}":
+        raise UsageError(f"{path} is not a harness-gym {kind} file.")
+    if record.get("version") not in range(1, newest + 1):
+        raise UsageError(
+            f"{path} has format version {record.get('version')!r}, and this release reads up to {newest}. "
+            "Upgrade harness-gym to open it."
+        )

@@ -1,0 +1,8 @@
+"""Tasks, their solutions, and how they are loaded and graded."""
+
+from harness_gym.tasks.end import End
+from harness_gym.tasks.registry import TaskSource, load_tasks
+from harness_gym.tasks.solution import Answer, Read, Run, Step, Write
+from harness_gym.tasks.task import Task, task_hash
+
+__all__ = ["Answer", "End", "Read", "Run", "Step", "Task", "TaskSource", "Write", "load_tasks", "task_hash"]

@@ -1,0 +1,51 @@
+"""What a verifier sees: the sandbox after the harness has stopped, and the conversation."""
+
+import posixpath
+from collections.abc import Mapping
+
+from harness_gym import background
+from harness_gym.messages import Message, text_of
+from harness_gym.sandbox import Result, Sandbox
+
+
+class End:
+    """The end of an episode. Relative paths start at the task's working directory.
+
+    Attributes:
+        messages: The last request's messages, and the reply to it.
+        answer: The text of that reply.
+    """
+
+    def __init__(self, sandbox: Sandbox, messages: list[Message]) -> None:
+        self._sandbox = sandbox
+        self.messages = messages
+        self.answer = text_of(messages[-1]) if messages and messages[-1]["role"] == "assistant" else ""
+
+    def read_bytes(self, path: str) -> bytes:
+        """Raises `OSError` unless `path` is a readable, regular file of at most 16 MiB."""
+        return background.run(self._sandbox.read(self._absolute(path)))
+
+    def read_text(self, path: str) -> str:
+        """As `read_bytes`, decoded as UTF-8. Bytes that are not UTF-8 become U+FFFD."""
+        return self.read_bytes(path).decode(errors="replace")
+
+    def exists(self, path: str) -> bool:
+        try:
+            background.run(self._sandbox.stat(self._absolute(path)))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def run(
+        self, command: str, *, timeout: float | None = None, tests: Mapping[str, str | bytes] | None = None
+    ) -> Result:
+        """Run a bash command in the working directory.
+
+        `tests` are files that appear under /tests first, where nothing in the sandbox can change them.
+        """
+        if tests:
+            self._sandbox.place_tests(tests)
+        return background.run(self._sandbox.run(["bash", "-c", command], timeout=timeout))
+
+    def _absolute(self, path: str) -> str:
+        return posixpath.join(self._sandbox.workdir, path)

@@ -1,0 +1,81 @@
+"""From whatever users pass as `tasks` to a list of tasks."""
+
+import os
+import pkgutil
+import runpy
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeAlias
+
+from harness_gym.errors import UsageError, unknown
+from harness_gym.tasks.task import Task
+
+TaskSource: TypeAlias = Task | Iterable[Task] | str | os.PathLike[str]
+
+SPLITS = ("train", "validation", "test")
+
+# By import string, since suites are built on this package. Each is `load(split, families)`.
+SUITES = {"files": "harness_gym.benchmarks.files:load"}
+
+
+def load_tasks(tasks: TaskSource) -> list[Task]:
+    """Load a `Task`, several, a suite, or a name in a Python module or file.
+
+    A suite is written "files", "files:test" or "files/copy,rename:validation"; the default split is "train".
+    "package.module:name" and "path/to/file.py:name" name a task, tasks, or a function that returns them.
+
+    >>> {task.metadata["family"] for task in load_tasks("files/copy:test")}
+    {'copy'}
+    """
+    found = _resolve(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else tasks
+    loaded = list(found) if isinstance(found, Iterable) else [found]
+    if not loaded:
+        raise UsageError("There are no tasks: pass at least one.")
+    checked = [task for task in loaded if isinstance(task, Task)]
+    if len(checked) < len(loaded):
+        stray = next(task for task in loaded if not isinstance(task, Task))
+        raise UsageError(f"Tasks must be hg.Task objects, but one is of type {type(stray).__name__}.")
+    [(commonest, count)] = Counter(task.id for task in checked).most_common(1)
+    if count > 1:
+        raise UsageError(f"{count} tasks have the id {commonest!r}. Give each an id of its own.")
+    return checked
+
+
+def _resolve(text: str) -> object:
+    source, _, name = text.strip().partition(":")
+    suite, _, families = source.lower().partition("/")
+    if suite in SUITES and not source.endswith(".py"):
+        split = name.lower() or "train"
+        if split not in SPLITS:
+            raise unknown("split", name, SPLITS)
+        chosen = tuple(family.strip() for family in families.split(",") if family.strip())
+        return pkgutil.resolve_name(SUITES[suite])(split, chosen)
+    if source.endswith(".py"):
+        return _attribute(_run_file(source), name or "tasks", source)
+    if name:
+        try:
+            return _attribute(vars(pkgutil.resolve_name(f"{source}:")), name, source)
+        except ModuleNotFoundError as error:
+            if not f"{source}.".startswith(f"{error.name}."):
+                raise
+        except ValueError:
+            if all(part.isidentifier() for part in source.split(".")):
+                raise
+    raise UsageError(
+        f"{unknown('suite', suite, SUITES)} For your own tasks, pass 'package.module:name' "
+        "(the module must be importable) or 'path/to/file.py:name'."
+    )
+
+
+def _run_file(path: str) -> dict[str, object]:
+    if not Path(path).is_file():
+        raise UsageError(f"There is no file {path} to load tasks from.")
+    return runpy.run_path(path)
+
+
+def _attribute(namespace: dict[str, object], name: str, source: str) -> object:
+    if name not in namespace:
+        raise unknown(f"name in {source}:", name, (key for key in namespace if not key.startswith("_")))
+    value = namespace[name]
+    return value() if callable(value) else value

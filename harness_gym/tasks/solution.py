@@ -1,0 +1,36 @@
+"""The steps of a task's solution. They name no harness, and each is one model call."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Run:
+    """Run a POSIX shell command in the task's working directory."""
+
+    command: str
+
+
+@dataclass(frozen=True)
+class Read:
+    """Read a text file."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Write:
+    """Create or replace a text file, and the folders above it."""
+
+    path: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Reply with text, which ends the episode."""
+
+    text: str = "Done."
+
+
+Step: TypeAlias = Run | Read | Write | Answer
