@@ -1,0 +1,58 @@
+"""The `files` suite: generated file chores, from one command to a release in ten steps."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from harness_gym.benchmarks.files import basics, editing, projects, questions
+from harness_gym.benchmarks.files.chore import Chore
+from harness_gym.benchmarks.seeded import Draw
+from harness_gym.errors import unknown
+from harness_gym.tasks import Task
+
+__all__ = ["FAMILIES", "load"]
+
+FAMILIES: dict[str, Callable[[Draw], Chore]] = {
+    "write": basics.write,
+    "copy": basics.copy,
+    "rename": basics.rename,
+    "delete": basics.delete,
+    "append": editing.append,
+    "merge": editing.merge,
+    "sort": editing.sort,
+    "dedupe": editing.dedupe,
+    "count": questions.count,
+    "find": questions.find,
+    "total": questions.total,
+    "config": editing.config,
+    "replace": projects.replace,
+    "organize": projects.organize,
+    "chain": questions.chain,
+    "release": projects.release,
+}
+
+_TASKS_PER_FAMILY = {"train": 400, "validation": 64, "test": 64}
+
+
+def load(split: str, families: tuple[str, ...] = ()) -> Sequence[Task]:
+    """The tasks of these families, or of all. The families take turns, so every prefix is balanced."""
+    if split not in _TASKS_PER_FAMILY:
+        raise unknown("split", split, _TASKS_PER_FAMILY)
+    for family in families:
+        if family not in FAMILIES:
+            raise unknown("family", family, FAMILIES)
+    chosen = [family for family in FAMILIES if family in families or not families]
+    return [_task(family, split, index) for index in range(_TASKS_PER_FAMILY[split]) for family in chosen]
+
+
+@cache
+def _task(family: str, split: str, index: int) -> Task:
+    task_id = f"files/{family}/{split}-{index:04}"
+    chore = FAMILIES[family](Draw(split, seed=task_id))
+    return Task(
+        id=task_id,
+        instruction=chore.instruction,
+        files=chore.files,
+        verify=chore.verify,
+        solution=chore.solution,
+        metadata={"family": family, "split": split},
+    )

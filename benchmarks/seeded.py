@@ -1,0 +1,55 @@
+"""Seeded choices for generated suites, and a vocabulary of which each split has its own part."""
+
+import random
+import zlib
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SHARES = {"train": range(70), "validation": range(70, 85), "test": range(85, 100)}
+
+
+@cache
+def vocabulary(split: str) -> tuple[str, ...]:
+    """The split's words. None contains another, so a plain `grep` for one finds only that one."""
+    words = Path(__file__).with_name("words.txt").read_text(encoding="ascii").split()
+    return tuple(word for word in words if zlib.crc32(word.encode()) % 100 in _SHARES[split])
+
+
+class Draw:
+    """The random choices of one task. No word is drawn twice, so names never clash.
+
+    All rests on `Random.random`, the one method whose sequence Python keeps from version to version.
+    """
+
+    def __init__(self, split: str, seed: str) -> None:
+        self._random = random.Random(seed).random
+        self._unused = list(vocabulary(split))
+
+    def integer(self, low: int, high: int) -> int:
+        """From `low` to `high`, both included."""
+        return low + int(self._random() * (high - low + 1))
+
+    def choice(self, options: Sequence[T]) -> T:
+        return options[int(self._random() * len(options))]
+
+    def choices(self, options: Sequence[T], count: int) -> list[T]:
+        """With repeats."""
+        return [options[int(self._random() * len(options))] for _ in range(count)]
+
+    def shuffled(self, items: Iterable[T]) -> list[T]:
+        return sorted(items, key=lambda _: self._random())
+
+    def word(self) -> str:
+        return self._unused.pop(int(self._random() * len(self._unused)))
+
+    def words(self, count: int) -> list[str]:
+        return [self.word() for _ in range(count)]
+
+    def names(self, count: int, extension: str, folder: str = "") -> list[str]:
+        """Paths such as "maple.txt" or "harbor/maple.txt"."""
+        prefix = f"{folder}/" if folder else ""
+        return [f"{prefix}{self.word()}.{extension}" for _ in range(count)]
