@@ -35,3 +35,10 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         return future.result()
     finally:
         future.cancel()
+
+
+async def cancel(*futures: asyncio.Future[Any]) -> None:
+    """Cancel, and wait for the clean-up. Errors stay in their futures."""
+    for future in futures:
+        future.cancel()
+    await asyncio.shield(asyncio.gather(*futures, return_exceptions=True))

@@ -20,6 +20,7 @@ class Task:
         id: Unique among the tasks of an env.
         instruction: The user's message to the harness.
         verify: Called with the `End` of the episode, after the harness has stopped.
+        verify_time_limit: Seconds that `verify` may take before the episode fails.
         files: Contents by path, relative to `workdir`.
         setup: A bash command that runs after the files are written and before the harness starts.
         workdir: Where the agent works, inside the sandbox.
@@ -31,6 +32,7 @@ class Task:
     id: str
     instruction: str
     verify: Callable[[End], bool | float | Mapping[str, bool] | Verdict] = field(repr=False)
+    verify_time_limit: float = field(default=300, repr=False)
     files: Mapping[str, str | bytes] = field(default_factory=dict, repr=False)
     setup: str | None = field(default=None, repr=False)
     workdir: str = field(default="/workspace", repr=False)
@@ -53,6 +55,8 @@ class Task:
             return "id and instruction must be strings that are not empty"
         if not callable(self.verify):
             return "verify must be a function of the episode's end, such as lambda end: end.exists('out.txt')"
+        if not isinstance(self.verify_time_limit, int | float) or not 0 < self.verify_time_limit < 1e9:
+            return "verify_time_limit must be a finite number of seconds above 0"
         if not isinstance(self.setup, str | None):
             return "setup must be a shell command"
         workdir = PurePosixPath(self.workdir)

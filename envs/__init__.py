@@ -1,0 +1,1 @@
+"""The envs. Make them with `gym.make`."""

@@ -1,0 +1,106 @@
+"""One episode under way: a sandbox and a harness on the background thread, seen as a queue of events."""
+
+import asyncio
+import posixpath
+import queue
+from dataclasses import dataclass
+
+from harness_gym import background
+from harness_gym.console import plain
+from harness_gym.envs.harness import ContextFullError, Harness, HarnessExitError, Log, Session
+from harness_gym.errors import InfraError, UsageError
+from harness_gym.messages import Reply
+from harness_gym.sandbox import Sandbox, SandboxLostError
+from harness_gym.tasks import Task
+from harness_gym.verdict import Outcome
+from harness_gym.wire.request import BadRequestError, Request
+
+_SETUP_SECONDS = 600
+_MAX_PENDING_CALLS = 64
+
+
+@dataclass(frozen=True)
+class PendingCall:
+    request: Request
+    reply: asyncio.Future[Reply]
+
+    def answer(self, reply: Reply) -> None:
+        background.loop().call_soon_threadsafe(lambda: self.reply.done() or self.reply.set_result(reply))
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    error: str | None = None
+
+
+class Attempt:
+    """`events` gets each model call, and then an `Ending`, or an error that is the user's to see."""
+
+    def __init__(self, harness: Harness, task: Task) -> None:
+        self.harness, self.task = harness, task
+        self.events: queue.SimpleQueue[PendingCall | Ending | Exception] = queue.SimpleQueue()
+        self.log = Log()
+        self.sandbox: Sandbox | None = None
+        self._running: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._first_call: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._running = asyncio.create_task(self._report())
+
+    async def stop(self) -> None:
+        """Stop the harness and its commands. The sandbox stays, for the verifier and for wrappers."""
+        if self._running:
+            if not self._running.cancelling():
+                self._running.cancel()
+            await asyncio.wait([self._running])
+
+    async def close(self) -> None:
+        await self.stop()
+        if self.sandbox:
+            await self.sandbox.close()
+
+    async def _report(self) -> None:
+        try:
+            await self._run()
+            self.events.put(Ending("finished"))
+        except HarnessExitError as error:
+            self.events.put(Ending("harness_exit", str(error)))
+        except ContextFullError:
+            self.events.put(Ending("context_limit"))
+        except SandboxLostError as error:
+            self.events.put(Ending("sandbox_lost", str(error)))
+        except InfraError as error:
+            self.events.put(Ending("infra_error", str(error)))
+        except Exception as error:
+            self.events.put(error)
+
+    async def _run(self) -> None:
+        task, harness = self.task, self.harness
+        self.sandbox = await harness.backend.start(workdir=task.workdir, network=task.network, runtimes=harness.mounted)
+        await self._set_up(self.sandbox)
+        session = Session(self.sandbox, task.instruction, self._ask, self._first_call, self.log)
+        await self.sandbox.while_alive(harness.run(session))
+
+    async def _set_up(self, sandbox: Sandbox) -> None:
+        task = self.task
+        try:
+            for path, content in task.files.items():
+                await sandbox.write(posixpath.join(task.workdir, path), content)
+        except OSError as error:
+            raise UsageError(f"Task {task.id!r}: its files cannot be written: {error}") from None
+        if task.setup:
+            result = await sandbox.run(["bash", "-e", "-c", task.setup], timeout=_SETUP_SECONDS)
+            if result.returncode:
+                output = plain((result.stdout + result.stderr)[-2000:])
+                raise InfraError(f"The setup of task {task.id!r} ended with code {result.returncode}:\n{output}")
+
+    def _ask(self, request: Request) -> asyncio.Future[Reply]:
+        # Only a policy that floods the endpoint from its sandbox gets this far ahead.
+        if self.events.qsize() >= _MAX_PENDING_CALLS:
+            raise BadRequestError(f"More than {_MAX_PENDING_CALLS} calls are waiting for the model.")
+        if not self._first_call.done():
+            self._first_call.set_result(None)
+        call = PendingCall(request, asyncio.get_running_loop().create_future())
+        self.events.put(call)
+        return call.reply

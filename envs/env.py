@@ -1,0 +1,279 @@
+"""A harness turned inside out: one `step` is one of its model calls."""
+
+import asyncio
+import copy
+import math
+import numbers
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import gymnasium as gym
+
+from harness_gym import background
+from harness_gym.console import plain
+from harness_gym.envs.attempt import Attempt, Ending, PendingCall
+from harness_gym.envs.harness import Harness
+from harness_gym.errors import HarnessGymError, InfraError, UsageError, unknown
+from harness_gym.messages import Action, Message, Observation, Reply, to_reply
+from harness_gym.sandbox import LocalSandbox, SandboxLostError, to_backend
+from harness_gym.spaces import ActionSpace, ObservationSpace
+from harness_gym.tasks import Answer, End, Task, TaskSource, load_tasks
+from harness_gym.tasks.grading import Grade, grade
+from harness_gym.transcript import transcript
+from harness_gym.verdict import FAILED
+from harness_gym.wire.request import Request
+
+StepResult: TypeAlias = tuple[Observation, float, bool, bool, dict[str, Any]]
+
+
+class InterruptedEpisodeError(HarnessGymError):
+    """Another thread gave up the episode."""
+
+
+class HarnessEnv(gym.Env[Observation, Action]):
+    """The observation is what the harness asked the model, and the action is the model's reply.
+
+    Args:
+        tasks: Anything that `hg.load_tasks` takes. `reset` draws one at random.
+        sandbox: "auto", "local", or an `hg.LocalSandbox`.
+        max_steps: Model calls in an episode.
+        time_limit: Seconds that the harness and its tools may take in an episode. The policy's time is free.
+        profile: "lean" trims the harness through its own settings; "stock" leaves it as it comes.
+        context_window: In tokens.
+        config: The harness's own settings, laid over ours.
+        render_mode: "ansi" makes `render` return the conversation; "human" prints it as it goes.
+    """
+
+    metadata = {"render_modes": ["ansi", "human"], "render_fps": 1}  # noqa: RUF012
+    harness_type: ClassVar[type[Harness]]
+
+    def __init__(
+        self,
+        *,
+        tasks: TaskSource = "files",
+        sandbox: str | LocalSandbox = "auto",
+        max_steps: int = 50,
+        time_limit: float = 600,
+        profile: str = "lean",
+        context_window: int = 128_000,
+        config: Mapping[str, Any] | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        _check_positive(max_steps=max_steps, time_limit=time_limit, context_window=context_window)
+        if render_mode not in (None, *self.metadata["render_modes"]):
+            raise unknown("render_mode", render_mode, self.metadata["render_modes"])
+        self.tasks = load_tasks(tasks)
+        self.max_steps, self.time_limit, self.render_mode = max_steps, time_limit, render_mode
+        self.observation_space, self.action_space = ObservationSpace(), ActionSpace()
+        self.harness = self.harness_type(to_backend(sandbox), profile, context_window, config or {})
+        self.harness.backend.prepare(self.harness.runtimes)
+
+        self._attempt: Attempt | None = None
+        self._pending: PendingCall | None = None
+        self._request: Request | None = None
+        self._messages: list[Message] = []
+        self._ending: tuple[Ending, Grade] | None = None
+        self._held = _Held(self.harness)
+        weakref.finalize(self, self._held.release_soon).atexit = False
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        """Start an episode in a fresh sandbox. `options={"task": id or Task}` chooses its task."""
+        super().reset(seed=seed)
+        task = self._choose_task(options or {})
+        self._pending, self._request, self._messages, self._ending = None, None, [], None
+        self._steps, self._seconds, self._printed = 0, 0.0, 0
+        background.run(self._held.end_attempt())
+        self._attempt = self._held.attempt = Attempt(self.harness, task)
+        background.run(self._attempt.start())
+        event = self._wait(math.inf)
+        if isinstance(event, Ending):
+            problem = f"{self.harness.name} ended before its first model call."
+            raise InfraError(event.error if event.outcome == "infra_error" else f"{problem} {event.error or ''}")
+        return self._offer(event)
+
+    def step(self, action: Action) -> StepResult:
+        if self._pending is None:
+            raise gym.error.ResetNeeded("No episode is waiting for a reply: call reset() to start one.")
+        reply = to_reply(action)
+        pending, self._pending = self._pending, None
+        self._steps += 1
+        if self._overflows(reply):
+            return self._end(Ending("context_limit"))
+        self._messages = [*self._messages, reply.message]
+        self._print()
+        pending.answer(reply)
+
+        started = time.monotonic()
+        event = self._wait(self.time_limit - self._seconds)
+        self._seconds += time.monotonic() - started
+        if isinstance(event, Ending):
+            return self._end(event)
+        if self._steps >= self.max_steps:
+            return self._end(Ending("step_limit"))
+        observation, info = self._offer(event)
+        return observation, 0.0, False, False, info
+
+    def finish(self) -> StepResult:
+        """End and score the episode now, as `step_limit`. Call it when a wrapper has truncated one."""
+        if self._request is None:
+            raise gym.error.ResetNeeded("There is no episode to finish: call reset() to start one.")
+        return self._last_step() if self._ending else self._end(Ending("step_limit"))
+
+    def solution(self, task: Task | None = None) -> list[Action]:
+        """The actions that solve a task in this harness; by default, the task of this episode."""
+        task = task or self.task
+        if task.solution is None:
+            raise UsageError(f"Task {task.id!r} has no solution. Give it one, as in solution=[hg.Run('...')].")
+        return [step.text if isinstance(step, Answer) else self.harness.tool_call_for(step) for step in task.solution]
+
+    @property
+    def task(self) -> Task:
+        """The task of this episode."""
+        return self._started.task
+
+    @property
+    def end(self) -> End:
+        """What the verifier sees. It works until the next `reset`."""
+        assert self._started.sandbox
+        return End(self._started.sandbox, copy.deepcopy(self._messages))
+
+    @property
+    def logs(self) -> dict[str, str]:
+        logs = {"harness": str(self._attempt.log) if self._attempt else ""}
+        logs["verifier"] = self._ending[1].log if self._ending else ""
+        return {name: text for name, text in logs.items() if text}
+
+    def render(self) -> Any:
+        return transcript(self._messages) if self.render_mode == "ansi" else None
+
+    def interrupt(self) -> None:
+        """Give up the episode. Unlike the other methods, this one is for any thread."""
+        if attempt := self._attempt:
+            self._pending = None
+            attempt.events.put(InterruptedEpisodeError("The episode was given up: call reset()."))
+            background.run(attempt.stop())
+
+    def close(self) -> None:
+        self._attempt = self._pending = self._request = None
+        background.run(self._held.release())
+
+    @property
+    def _started(self) -> Attempt:
+        if self._attempt is None:
+            raise gym.error.ResetNeeded("There is no episode: call reset() to start one.")
+        return self._attempt
+
+    def _choose_task(self, options: dict[str, Any]) -> Task:
+        for option in options.keys() - {"task"}:
+            raise unknown("reset option", option, ["task"])
+        wanted = options.get("task")
+        if wanted is None:
+            return self.tasks[self.np_random.integers(len(self.tasks))]
+        for task in [wanted] if isinstance(wanted, Task) else self.tasks:
+            if wanted in (task, task.id):
+                return task
+        raise unknown("task", wanted, (task.id for task in self.tasks))
+
+    def _overflows(self, reply: Reply) -> bool:
+        too_long = reply.usage is not None and reply.usage.prompt_tokens > self.harness.context_window
+        return too_long or reply.finish_reason == "context_overflow"
+
+    def _wait(self, seconds: float) -> PendingCall | Ending:
+        try:
+            event = self._started.events.get(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
+        except queue.Empty:
+            return Ending("time_limit")
+        except KeyboardInterrupt:
+            background.run(self._started.stop())
+            raise
+        if isinstance(event, Exception):
+            raise event
+        return event
+
+    def _offer(self, call: PendingCall) -> tuple[Observation, dict[str, Any]]:
+        self._pending, self._request = call, call.request
+        self._messages = call.request.observation["messages"]
+        self._print()
+        return self._observe()
+
+    def _observe(self) -> tuple[Observation, dict[str, Any]]:
+        assert self._request
+        observation: Observation = {"messages": self._messages, "tools": self._request.observation["tools"]}
+        info = {"task_id": self.task.id, "call": self._request.kind, "sampling": self._request.sampling}
+        return copy.deepcopy((observation, info))
+
+    def _end(self, ending: Ending) -> StepResult:
+        self._pending = None
+        background.run(self._started.stop())
+        self._ending = self._grade(ending)
+        if self.render_mode == "human":
+            print(f"{self._ending[0].outcome}: {plain(repr(self._ending[1].verdict))}")
+        return self._last_step()
+
+    def _grade(self, ending: Ending) -> tuple[Ending, Grade]:
+        if ending.outcome in ("infra_error", "sandbox_lost"):
+            return ending, Grade(FAILED)
+        sandbox = self._started.sandbox
+        assert sandbox
+        try:
+            result = grade(self.task, self.end)
+            background.run(sandbox.ping())
+        except InfraError as error:
+            return Ending("infra_error", str(error)), Grade(FAILED)
+        except SandboxLostError as error:
+            return Ending("sandbox_lost", str(error)), Grade(FAILED)
+        return ending, result
+
+    def _last_step(self) -> StepResult:
+        assert self._ending
+        ending, result = self._ending
+        verdict, valid = result.verdict, ending.outcome != "infra_error"
+        observation, info = self._observe()
+        info |= {
+            "outcome": ending.outcome,
+            "valid": valid,
+            "is_success": verdict.success,
+            "score": verdict.score,
+            "checks": dict(verdict.checks),
+            "error": "\n".join(filter(None, [ending.error, result.error])) or None,
+        }
+        return observation, float(verdict.success), valid, not valid, info
+
+    def _print(self) -> None:
+        if self.render_mode == "human":
+            if unseen := self._messages[self._printed :]:
+                print(transcript(unseen), flush=True)
+            self._printed = len(self._messages)
+
+
+class _Held:
+    """What an env must give back, kept apart from it so that a forgotten env is closed when collected."""
+
+    def __init__(self, harness: Harness) -> None:
+        self.harness = harness
+        self.attempt: Attempt | None = None
+
+    async def end_attempt(self) -> None:
+        if self.attempt:
+            await self.attempt.close()
+            self.attempt = None
+
+    async def release(self) -> None:
+        await self.end_attempt()
+        await self.harness.close()
+
+    def release_soon(self) -> None:
+        if self.attempt:
+            asyncio.run_coroutine_threadsafe(self.release(), background.loop())
+
+
+def _check_positive(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, numbers.Real) or not float(value) > 0:
+            raise UsageError(f"{name} must be a number above 0, not {value!r}.")

@@ -1,0 +1,104 @@
+"""What an env needs from a harness, and what it hands the harness for one episode."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from harness_gym import background
+from harness_gym.console import plain
+from harness_gym.errors import InfraError, UsageError, unknown
+from harness_gym.messages import Message
+from harness_gym.proxy import Ask
+from harness_gym.sandbox import Backend, Sandbox
+from harness_gym.sandbox.runtimes import Runtime
+from harness_gym.tasks import Read, Run, Write
+
+PROFILES = ("lean", "stock")
+START_SECONDS = 300
+_LOG_BYTES = 64 << 10
+
+
+class HarnessExitError(Exception):
+    """The harness ended without an answer."""
+
+
+class ContextFullError(Exception):
+    """The conversation no longer fits the context window."""
+
+
+class Log:
+    """The end of a program's output."""
+
+    def __init__(self) -> None:
+        self._tail = b""
+
+    def write(self, fd: int, data: bytes) -> None:
+        self._tail = (self._tail + data)[-_LOG_BYTES:]
+
+    def __str__(self) -> str:
+        return self._tail.decode(errors="replace")
+
+    def explain(self, problem: str) -> str:
+        ending = plain(str(self)[-2000:]).strip()
+        return f"{problem} The end of its log:\n{ending}" if ending else problem
+
+
+@dataclass(frozen=True)
+class Session:
+    """One episode, as its harness sees it."""
+
+    sandbox: Sandbox
+    instruction: str
+    ask: Ask
+    first_call: asyncio.Future[None]
+    log: Log = field(default_factory=Log)
+
+    async def launch(self, program: Callable[[], Awaitable[None]], turn: asyncio.Lock | None = None) -> None:
+        """Run a program that must call the model soon. It holds `turn` until it does."""
+        async with AsyncExitStack() as at_end:
+            async with turn or nullcontext():
+                running = asyncio.ensure_future(program())
+                at_end.push_async_callback(background.cancel, running)
+                either = [running, self.first_call]
+                done, _ = await asyncio.wait(either, timeout=START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if not done:
+                raise InfraError(self.log.explain(f"The harness did not call the model in {START_SECONDS} s."))
+            await running
+
+
+class Harness(ABC):
+    """A harness with its settings. Each env has one."""
+
+    name: ClassVar[str]
+    version: ClassVar[str]
+    runtimes: ClassVar[Sequence[Runtime]] = ()
+    """All that must be installed."""
+
+    def __init__(self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]) -> None:
+        if profile not in PROFILES:
+            raise unknown("profile", profile, PROFILES)
+        if not isinstance(config, Mapping):
+            raise UsageError(f"config must be a dict of the harness's own settings, not {config!r}.")
+        self.backend, self.profile, self.context_window, self.config = backend, profile, context_window, config
+
+    @property
+    def mounted(self) -> Sequence[Runtime]:
+        """The runtimes that each episode's sandbox needs."""
+        return self.runtimes
+
+    @abstractmethod
+    async def run(self, session: Session) -> None:
+        """Return once the harness has answered. Cancelling must stop it, and the commands that it runs.
+
+        Raises `HarnessExitError`, `ContextFullError`, or `InfraError` on evidence from outside the sandbox.
+        """
+
+    @abstractmethod
+    def tool_call_for(self, step: Run | Read | Write) -> Message:
+        """A step of a solution, in this harness's tools."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Release what outlasts an episode."""

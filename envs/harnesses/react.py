@@ -1,0 +1,106 @@
+"""ReAct-v0: the baseline harness, a plain loop over three tools."""
+
+import asyncio
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+import harness_gym
+from harness_gym.envs.env import HarnessEnv
+from harness_gym.envs.harness import ContextFullError, Harness, Session
+from harness_gym.errors import unknown
+from harness_gym.messages import FunctionCall, Message, Tool, call
+from harness_gym.sandbox import Backend, Sandbox
+from harness_gym.tasks import Read, Run, Write
+from harness_gym.wire.request import BadRequestError, Request, load_json
+
+DEFAULTS = {
+    "system_prompt": (
+        "You work in a Linux sandbox, in the folder {workdir}. Use the tools to do the user's task. "
+        "When it is done, reply without calling a tool."
+    ),
+    "command_timeout": 120,
+    "max_result_characters": 16_000,
+}
+_CHARACTERS_PER_TOKEN = 4
+
+
+def _tool(name: str, description: str, *parameters: str) -> Tool:
+    properties = {parameter: {"type": "string"} for parameter in parameters}
+    schema = {"type": "object", "properties": properties, "required": list(parameters)}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
+
+
+TOOLS = [
+    _tool("bash", "Run a command in a new shell, and return its output.", "command"),
+    _tool("read", "Return the text of a file.", "path"),
+    _tool("write", "Create or replace a file.", "path", "content"),
+]
+
+
+class ReAct(Harness):
+    name = "ReAct"
+    version = harness_gym.__version__
+
+    def __init__(self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]) -> None:
+        super().__init__(backend, profile, context_window, config)
+        for key in config.keys() - DEFAULTS.keys():
+            raise unknown("ReAct setting", key, DEFAULTS)
+        self.config = {**DEFAULTS, **config}
+
+    async def run(self, session: Session) -> None:
+        system_prompt = self.config["system_prompt"].replace("{workdir}", session.sandbox.workdir)
+        messages: list[Message] = [
+            {"role": "system", "content": system_prompt},
+            {"role": "user", "content": session.instruction},
+        ]
+        while True:
+            reply = await session.ask(Request({"messages": list(messages), "tools": TOOLS}))
+            messages.append(reply.message)
+            if "tool_calls" not in reply.message:
+                return
+            for tool_call in reply.message["tool_calls"]:
+                result = self._shorten(await self._use_tool(session.sandbox, tool_call["function"]))
+                messages.append({"role": "tool", "tool_call_id": tool_call["id"], "content": result})
+            # A policy that reports its usage is held to the window by the env, without guessing.
+            if reply.usage is None and len(str([messages, TOOLS])) > self.context_window * _CHARACTERS_PER_TOKEN:
+                raise ContextFullError
+
+    def tool_call_for(self, step: Run | Read | Write) -> Message:
+        return call({Run: "bash", Read: "read", Write: "write"}[type(step)], **vars(step))
+
+    async def _use_tool(self, sandbox: Sandbox, function: FunctionCall) -> str:
+        try:
+            match function["name"], load_json(function["arguments"].encode(errors="replace")):
+                case "bash", {"command": str(command)}:
+                    return await self._bash(sandbox, command)
+                case "read", {"path": str(path)}:
+                    return (await sandbox.read(posixpath.join(sandbox.workdir, path))).decode(errors="replace")
+                case "write", {"path": str(path), "content": str(content)}:
+                    await sandbox.write(posixpath.join(sandbox.workdir, path), content)
+                    return f"Wrote {path}"
+        except BadRequestError:
+            return "Error: the arguments are not valid JSON."
+        except OSError as error:
+            return f"Error: {error.strerror}."
+        return "Error: call bash(command), read(path) or write(path, content), with strings as arguments."
+
+    async def _bash(self, sandbox: Sandbox, command: str) -> str:
+        output = bytearray()
+        try:
+            async with asyncio.timeout(self.config["command_timeout"]):
+                argv = ["bash", "-c", f"exec 2>&1; {command}"]
+                code = await sandbox.stream(argv, lambda _, data: output.extend(data))
+            note = f"[exit code {code}]" if code else ""
+        except TimeoutError:
+            note = f"[killed after {self.config['command_timeout']} s]"
+        return "\n".join(filter(None, [output.decode(errors="replace").rstrip("\n"), note])) or "[no output]"
+
+    def _shorten(self, text: str) -> str:
+        half = self.config["max_result_characters"] // 2
+        cut = len(text) - 2 * half
+        return f"{text[:half]}\n[{cut} characters left out]\n{text[half + cut :]}" if cut > 0 else text
+
+
+class ReActEnv(HarnessEnv):
+    harness_type = ReAct

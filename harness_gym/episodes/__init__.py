@@ -1,0 +1,16 @@
+"""The record of an episode, and its files."""
+
+from harness_gym.episodes.episode import Call, Episode, Origin
+from harness_gym.episodes.files import episode_path, load_episodes, read_episode, save_episode
+from harness_gym.episodes.sharing import SharedParts
+
+__all__ = [
+    "Call",
+    "Episode",
+    "Origin",
+    "SharedParts",
+    "episode_path",
+    "load_episodes",
+    "read_episode",
+    "save_episode",
+]

@@ -1,0 +1,238 @@
+"""Many envs at once, a thread each, since envs spend their time waiting."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from numpy.typing import NDArray
+
+from harness_gym.errors import UsageError
+from harness_gym.messages import to_reply
+from harness_gym.spaces import ActionSpace
+from harness_gym.tasks import Task, TaskSource, load_tasks
+
+Env = gym.Env[Any, Any]
+
+
+class Transition(NamedTuple):
+    """What one slot's step or reset gave. A reset has a reward of 0."""
+
+    slot: int
+    observation: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+
+
+class Pool(VectorEnv[Any, Any, NDArray[Any]]):
+    """A `VectorEnv` with next-step autoreset, whose slots can also be driven one by one.
+
+    `step` waits for the slowest env. `send` and `reset_slot` return at once, and `recv` gives whichever
+    result is ready first.
+    """
+
+    def __init__(self, env_fns: Iterable[Callable[[], Env]]) -> None:
+        self.envs: list[Env] = []
+        with ExitStack() as on_error:
+            self.envs += [on_error.enter_context(make()) for make in env_fns]
+            if not self.envs:
+                raise UsageError("A pool needs at least one env.")
+            first = self.envs[0]
+            spaces = first.observation_space, first.action_space
+            if any((env.observation_space, env.action_space) != spaces for env in self.envs):
+                raise UsageError("The envs of a pool must have equal spaces: give them the same wrappers.")
+            on_error.pop_all()
+        self.num_envs = len(self.envs)
+        self.single_observation_space, self.single_action_space = spaces
+        self.observation_space, self.action_space = (batch_space(space, self.num_envs) for space in spaces)
+        self.metadata = {**first.metadata, "autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.render_mode = first.render_mode
+
+        self._latest: dict[int, Transition] = {}
+        self._busy: set[int] = set()
+        self._results: queue.SimpleQueue[tuple[int, Transition | BaseException]] = queue.SimpleQueue()
+        self._inboxes: dict[int, queue.SimpleQueue[Callable[[], Transition] | None]] = {}
+
+    @property
+    def tasks(self) -> list[Task]:
+        """The tasks of the first env."""
+        return list(self.envs[0].get_wrapper_attr("tasks"))
+
+    def reset_slot(self, slot: int, *, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        """Start a new episode in one slot. Its first observation comes through `recv`."""
+
+        def reset() -> Transition:
+            observation, info = self.envs[slot].reset(seed=seed, options=options)
+            return Transition(slot, observation, 0.0, False, False, info)
+
+        self._submit(slot, reset)
+
+    def send(self, slot: int, action: Any) -> None:
+        """Start a step in one slot. If its episode has ended, the action is ignored and a new one starts."""
+
+        def step() -> Transition:
+            observation, reward, terminated, truncated, info = self.envs[slot].step(action)
+            return Transition(slot, observation, float(reward), terminated, truncated, info)
+
+        if self._has_ended(slot):
+            self.reset_slot(slot)
+        else:
+            self._submit(slot, step)
+
+    def recv(self, timeout: float | None = None) -> Transition:
+        """The first result that is ready. An env's error is raised here; so is `TimeoutError`."""
+        if not self._busy:
+            raise UsageError("No result is on its way: call send() or reset_slot() first.")
+        try:
+            slot, result = self._results.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError(f"No env was ready within {timeout} s.") from None
+        self._busy.remove(slot)
+        if isinstance(result, BaseException):
+            result.add_note(f"This happened in slot {slot} of the pool.")
+            raise result
+        self._latest[slot] = result
+        return result
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset every slot, or those in `options["reset_mask"]`. One seed `s` gives slot `i` the seed `s + i`."""
+        slots = range(self.num_envs)
+        seeds = seed if isinstance(seed, Sequence) else [None if seed is None else int(seed) + i for i in slots]
+        options = dict(options or {})
+        mask = options.pop("reset_mask", [True] * self.num_envs)
+        if not len(seeds) == len(mask) == self.num_envs:
+            raise UsageError(f"A list of seeds, or a reset_mask, needs {self.num_envs} entries: one per env.")
+        if not all(mask[slot] or slot in self._latest for slot in slots):
+            raise UsageError("Reset the whole pool once before you use a reset_mask.")
+        self.drain()
+        for slot in slots:
+            if mask[slot]:
+                self.reset_slot(slot, seed=seeds[slot], options=options or None)
+        observations, *_, infos = self._gather()
+        return observations, infos
+
+    def step(self, actions: Any) -> tuple[Any, NDArray[Any], NDArray[Any], NDArray[Any], dict[str, Any]]:
+        ours = isinstance(self.single_action_space, ActionSpace)
+        each = list(actions if ours else iterate(self.action_space, actions))
+        if len(each) != self.num_envs or (ours and isinstance(actions, str | dict)):
+            raise UsageError(f"step() takes a list of {self.num_envs} actions: one per env.")
+        if self._busy:
+            raise UsageError("Some slots are still at work: recv() their results, or reset() the pool.")
+        for slot, action in enumerate(each):
+            if ours and not self._has_ended(slot):
+                to_reply(action)  # Refuse a malformed action before any env has moved.
+        for slot, action in enumerate(each):
+            self.send(slot, action)
+        return self._gather()
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, or read an attribute."""
+        found = [env.get_wrapper_attr(name) for env in self.envs]
+        return tuple(value(*args, **kwargs) if callable(value) else value for value in found)
+
+    get_attr = call
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def drain(self) -> None:
+        """Give up the steps and resets that are under way."""
+        while self._busy:
+            for slot in self._busy:
+                interrupt(self.envs[slot])
+            try:
+                self._busy.remove(self._results.get(timeout=0.1)[0])
+            except queue.Empty:
+                continue
+
+    def close_extras(self, **kwargs: Any) -> None:
+        with ExitStack() as closing:
+            for env in self.envs:
+                closing.callback(env.close)
+            self.drain()
+            for inbox in self._inboxes.values():
+                inbox.put(None)
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _has_ended(self, slot: int) -> bool:
+        return slot in self._latest and (self._latest[slot].terminated or self._latest[slot].truncated)
+
+    def _submit(self, slot: int, work: Callable[[], Transition]) -> None:
+        if self.closed:
+            raise UsageError("This pool is closed. Make a new one.")
+        if slot not in range(self.num_envs):
+            raise UsageError(f"There is no slot {slot!r}: they go from 0 to {self.num_envs - 1}.")
+        if slot in self._busy:
+            raise UsageError(f"Slot {slot} is still at work: recv() its result first.")
+        if slot not in self._inboxes:
+            self._inboxes[slot] = queue.SimpleQueue()
+            threading.Thread(target=self._work, args=[slot], name=f"harness-gym-slot-{slot}", daemon=True).start()
+        self._busy.add(slot)
+        self._inboxes[slot].put(work)
+
+    def _work(self, slot: int) -> None:
+        for work in iter(self._inboxes[slot].get, None):
+            try:
+                self._results.put((slot, work()))
+            except BaseException as error:
+                self._results.put((slot, error))
+
+    def _gather(self) -> tuple[Any, NDArray[Any], NDArray[Any], NDArray[Any], dict[str, Any]]:
+        """Wait for all slots. If one fails the others are still waited for, so the pool stays usable."""
+        infos: dict[str, Any] = {}
+        errors = []
+        while self._busy:
+            try:
+                result = self.recv()
+            except Exception as error:
+                errors.append(error)
+            else:
+                infos = self._add_info(infos, result.info, result.slot)
+        if errors:
+            raise errors[0]
+        latest = (self._latest[slot] for slot in range(self.num_envs))
+        _, observations, rewards, terminated, truncated, _ = zip(*latest, strict=True)
+        space = self.single_observation_space
+        batch = concatenate(space, observations, create_empty_array(space, self.num_envs))
+        return batch, np.array(rewards), np.array(terminated), np.array(truncated), infos
+
+
+def interrupt(env: Env) -> None:
+    """Make a step or reset that another thread waits in raise. Other envs than ours are left to finish."""
+    getattr(env.unwrapped, "interrupt", lambda: None)()
+
+
+def make_pool(
+    env_id: str,
+    num_envs: int,
+    env_wrappers: Sequence[Callable[[Env], Env]] = (),
+    tasks: TaskSource | None = None,
+    **arguments: Any,
+) -> Pool:
+    """What `gym.make_vec` calls."""
+    if tasks is not None:
+        arguments["tasks"] = load_tasks(tasks)
+
+    def make() -> Env:
+        with ExitStack() as on_error:
+            env = on_error.enter_context(gym.make(env_id, **arguments))
+            for wrap in env_wrappers:
+                env = wrap(env)
+            on_error.pop_all()
+        return env
+
+    return Pool([make] * num_envs)

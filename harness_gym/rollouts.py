@@ -1,0 +1,218 @@
+"""Playing a policy on tasks, and keeping the episodes."""
+
+import os
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from harness_gym.console import progress
+from harness_gym.envs.env import HarnessEnv, InterruptedEpisodeError
+from harness_gym.episodes import Call, Episode, Origin, SharedParts, episode_path, read_episode, save_episode
+from harness_gym.errors import InfraError, UsageError
+from harness_gym.messages import Policy, to_reply
+from harness_gym.pool import Env, Pool
+from harness_gym.tasks import Task, TaskSource, load_tasks, task_hash
+from harness_gym.verdict import FAILED, Verdict
+
+T = TypeVar("T")
+
+
+def rollout(
+    env_or_pool: Env | Pool,
+    policy: Policy | Literal["solution"],
+    *,
+    tasks: TaskSource | None = None,
+    samples: int = 1,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    title: str = "Episodes",
+) -> list[Episode]:
+    """Play every task `samples` times, and return the episodes in that order.
+
+    Args:
+        policy: Called with each observation, from one thread per env. "solution" plays each task's solution.
+        tasks: By default, those of the env.
+        seed: Decides the seed of each episode's `reset`. A policy's randomness is its own.
+        out: A folder that gets each episode as it ends. Valid episodes already there are not played again.
+        title: What the progress display calls this work.
+    """
+    if not callable(policy) and policy != "solution":
+        raise UsageError(f"A policy is a function of the observation, or 'solution'; for {policy!r} see hg.load_policy.")
+    if not isinstance(samples, int) or samples < 1:
+        raise UsageError(f"samples must be a whole number of at least 1, not {samples!r}.")
+    if isinstance(env_or_pool, Pool):
+        env_or_pool.drain()
+    players = [_Player(env, policy) for env in getattr(env_or_pool, "envs", [env_or_pool])]
+    chosen = players[0].core.tasks if tasks is None else load_tasks(tasks)
+    if policy == "solution":
+        for task in chosen:
+            players[0].core.solution(task)
+    jobs = [_Job(task, sample, seed) for task in chosen for sample in range(samples)]
+    folder = None if out is None else _make_folder(Path(out).expanduser())
+    episodes = _stored(jobs, folder, players) if folder else {}
+    waiting = deque(job for job in jobs if job not in episodes)
+
+    with progress(title, len(jobs), len(episodes)) as advance:
+
+        def work(player: _Player) -> None:
+            while job := _next(waiting):
+                episodes[job] = player.play(job)
+                if folder:
+                    save_episode(episodes[job], folder)
+                advance(1)
+
+        _in_threads(work, players[: len(waiting)])
+    return [episodes[job] for job in jobs]
+
+
+@dataclass(frozen=True)
+class _Job:
+    task: Task
+    sample: int
+    seed: int
+
+    @property
+    def reset_seed(self) -> int:
+        return zlib.crc32(ascii((self.seed, self.task.id, self.sample)).encode())
+
+
+class _Player:
+    """Plays episodes in one env, until another thread stops it."""
+
+    def __init__(self, env: Any, policy: Policy | Literal["solution"]) -> None:
+        if not isinstance(getattr(env, "unwrapped", None), HarnessEnv):
+            raise UsageError(f"rollout needs one of our envs from gym.make or gym.make_vec, not {env!r}.")
+        self.env: Env = env
+        self.core: HarnessEnv = env.unwrapped
+        self.policy = policy
+        self._in_env, self._stopped = threading.Lock(), False
+
+    def origin(self, task: Task) -> Origin:
+        harness, policy = self.core.harness, self.policy
+        name = getattr(policy, "name", None) or getattr(policy, "__qualname__", type(policy).__qualname__)
+        return Origin(
+            harness=harness.name,
+            harness_version=harness.version,
+            profile=harness.profile,
+            task_hash=task_hash(task),
+            policy=policy if isinstance(policy, str) else str(name),
+            policy_version=getattr(policy, "version", None),
+        )
+
+    def play(self, job: _Job) -> Episode:
+        started, origin = time.monotonic(), self.origin(job.task)
+        calls: list[Call] = []
+        try:
+            info = self._play(job, calls)
+            outcome, error = info["outcome"], info["error"]
+            verdict = Verdict(info["is_success"], info["score"], info["checks"])
+        except InfraError as broken:
+            outcome, error, verdict = "infra_error", str(broken), FAILED
+        return Episode(
+            task_id=job.task.id,
+            sample=job.sample,
+            calls=tuple(calls),
+            outcome=outcome,
+            verdict=verdict,
+            origin=origin,
+            error=error,
+            logs=self.core.logs,
+            seconds=time.monotonic() - started,
+        )
+
+    def stop(self) -> None:
+        """Return once this player is out of its env for good. It may still be waiting for the policy."""
+        self._stopped = True
+        while True:
+            self.core.interrupt()
+            if self._in_env.acquire(timeout=0.1):
+                return self._in_env.release()
+
+    def _play(self, job: _Job, calls: list[Call]) -> dict[str, Any]:
+        policy = _scripted(self.core.solution(job.task)) if isinstance(self.policy, str) else self.policy
+        shared = SharedParts()
+        observation, info = self._use(self.env.reset, seed=job.reset_seed, options={"task": job.task})
+        while True:
+            seen, kind = shared.copy(observation), info["call"]
+            action = policy(observation)
+            reply = to_reply(action)
+            # A message gets the ids that its tool calls lack just once, so the record is what the harness saw.
+            sent = action if isinstance(action, str) else reply
+            observation, reward, terminated, truncated, info = self._use(self.env.step, sent)
+            calls.append(Call(seen, reply, float(reward), kind))
+            if terminated or truncated:
+                break
+        if "outcome" not in info:  # A wrapper cut the episode short.
+            _, last_reward, _, _, info = self._use(self.core.finish)
+            calls[-1] = replace(calls[-1], reward=calls[-1].reward + last_reward)
+        return info
+
+    def _use(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        with self._in_env:
+            if self._stopped:
+                raise InterruptedEpisodeError
+            return method(*args, **kwargs)
+
+
+def _scripted(actions: list[Any]) -> Policy:
+    """The last action is the answer, and stands if the harness asks again."""
+    remaining = iter(actions)
+    return lambda _: next(remaining, actions[-1])
+
+
+def _next(waiting: deque[_Job]) -> _Job | None:
+    with suppress(IndexError):
+        return waiting.popleft()
+    return None
+
+
+def _in_threads(work: Callable[[_Player], None], players: list[_Player]) -> None:
+    """The first error, or Ctrl-C, stops all players. The threads are daemons, as a policy may never return."""
+
+    def run(player: _Player, done: Future[None]) -> None:
+        try:
+            done.set_result(work(player))
+        except BaseException as error:
+            done.set_exception(error)
+
+    futures: list[Future[None]] = [Future() for _ in players]
+    try:
+        if len(players) == 1:
+            return work(players[0])
+        for arguments in zip(players, futures, strict=True):
+            threading.Thread(target=run, args=arguments, name="harness-gym-rollout", daemon=True).start()
+        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            future.result()
+    except BaseException:
+        for player in players:
+            player.stop()
+        raise
+
+
+def _make_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot keep episodes in {folder}: {error.strerror}. Pass another `out`.") from None
+    return folder
+
+
+def _stored(jobs: list[_Job], folder: Path, players: list[_Player]) -> dict[_Job, Episode]:
+    episodes = {}
+    for job in jobs:
+        path = episode_path(folder, job.task.id, job.sample)
+        if not path.exists() or not (episode := read_episode(path)).valid:
+            continue
+        if not any(episode.origin == player.origin(job.task) for player in players):
+            then, now = vars(episode.origin), vars(players[0].origin(job.task))
+            changes = "; ".join(f"{key} was {then[key]!r}, is {now[key]!r}" for key in now if then[key] != now[key])
+            raise UsageError(f"{folder} holds episodes of another run ({changes}). Pass another `out`.")
+        episodes[job] = episode
+    return episodes

@@ -1,0 +1,349 @@
+"""PID 1 of every sandbox. It runs processes, moves files and tunnels ports for the host, over one stream.
+
+This file is copied into the sandbox and run alone, so it imports only what Python starts quickly with.
+
+A frame is a `HEADER` and a payload. Each request has a channel of its own: OPEN starts it, DATA and STDERR
+carry bytes, and END, from either side, finishes it. The payloads of OPEN and END are made by `pack`. The host
+numbers its channels with odd numbers; the guest's, one for each connection that it accepts, are even.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import stat
+import struct
+import sys
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+HEADER = struct.Struct("!BII")  # kind, channel, length of the payload
+OPEN, DATA, STDERR, END, PAUSE, RESUME = range(6)
+MAX_FILE_BYTES = 16 << 20
+CHUNK_BYTES = 1 << 20  # the most that a pipe can hold
+TAIL_BYTES = 8 << 10
+LIBC, MFD_CLOEXEC, PR_SET_DUMPABLE = ctypes.CDLL(None), 1, 4
+
+
+def pack(fields: dict[str, Any], body: bytes = b"") -> bytes:
+    return json.dumps(fields).encode() + b"\0" + body
+
+
+def unpack(payload: bytes) -> tuple[dict[str, Any], bytes]:
+    fields, _, body = payload.partition(b"\0")
+    return json.loads(fields), body
+
+
+def take_frames(buffer: bytearray) -> list[tuple[int, int, bytes]]:
+    """Remove the whole frames from the front of `buffer`."""
+    frames = []
+    while len(buffer) >= HEADER.size:
+        kind, channel, length = HEADER.unpack_from(buffer)
+        if len(buffer) < HEADER.size + length:
+            break
+        frames.append((kind, channel, bytes(buffer[HEADER.size : HEADER.size + length])))
+        del buffer[: HEADER.size + length]
+    return frames
+
+
+class Guest:
+    def __init__(self, stream: socket.socket, limits: dict[str, int]) -> None:
+        self.stream, self.limits, self.received = stream, limits, bytearray()
+        self.poller = select.poll()
+        self.handlers: dict[int, Callable[[], None]] = {}
+        self.processes: dict[int, Process] = {}
+        self.tunnels: dict[int, Tunnel] = {}
+        self.last_channel = 0
+
+    def serve(self) -> None:
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self.watch(woken, lambda: self.reap(woken))
+        self.watch(self.stream.fileno(), self.receive)
+        while True:
+            for fd, _ in self.poller.poll():
+                with suppress(BlockingIOError):
+                    if fd in self.handlers:
+                        self.handlers[fd]()
+
+    def watch(self, fd: int, handler: Callable[[], None], events: int = select.POLLIN) -> None:
+        self.handlers[fd] = handler
+        self.poller.register(fd, events)
+
+    def unwatch(self, fd: int) -> None:
+        if self.handlers.pop(fd, None):
+            self.poller.unregister(fd)
+
+    def send(self, kind: int, channel: int, payload: bytes) -> None:
+        self.stream.sendall(HEADER.pack(kind, channel, len(payload)) + payload)
+
+    def receive(self) -> None:
+        data = self.stream.recv(CHUNK_BYTES)
+        if not data:
+            os._exit(0)  # The kernel then kills all that is left in the sandbox.
+        self.received += data
+        for kind, channel, payload in take_frames(self.received):
+            if kind == OPEN:
+                self.open(channel, *unpack(payload))
+            elif channel in self.tunnels:
+                self.tunnels[channel].from_host(kind, payload)
+            elif channel in self.processes and kind == END:
+                kill_tree(self.processes[channel].pid)
+
+    def open(self, channel: int, request: dict[str, Any], body: bytes) -> None:
+        """Carry out a request. What is done at once ends its channel here; the others end it later."""
+        try:
+            match request.pop("op"):
+                case "run":
+                    self.processes[channel] = Process(self, channel, body, **request)
+                case "connect":
+                    address = "127.0.0.1", request["port"]
+                    self.tunnels[channel] = Tunnel(self, channel, socket.create_connection(address, 10))
+                case "listen":
+                    self.send(END, channel, pack({"port": self.listen(**request)}))
+                case "read":
+                    self.send(END, channel, pack({}, read_file(**request)))
+                case "write":
+                    write_file(request["path"], body)
+                    self.send(END, channel, pack({}))
+                case "stat":
+                    info = os.stat(**request)
+                    fields = {"mode": info.st_mode, "size": info.st_size, "mtime": info.st_mtime}
+                    self.send(END, channel, pack(fields))
+        except (OSError, ValueError) as error:
+            number, text = getattr(error, "errno", None), getattr(error, "strerror", None)
+            self.send(END, channel, pack({"errno": number or errno.EINVAL, "error": text or str(error)}))
+
+    def listen(self, max_connections: int) -> int:
+        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        listener.setblocking(False)
+        port: int = listener.getsockname()[1]
+
+        def accept() -> None:
+            connection, _ = listener.accept()
+            if len(self.tunnels) >= max_connections:
+                return connection.close()
+            self.last_channel += 2
+            self.tunnels[self.last_channel] = Tunnel(self, self.last_channel, connection)
+            return self.send(OPEN, self.last_channel, pack({"port": port}))
+
+        self.watch(listener.fileno(), accept)
+        return port
+
+    def reap(self, woken: int) -> None:
+        os.read(woken, CHUNK_BYTES)
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                for process in [p for p in self.processes.values() if p.pid == ended[0]]:
+                    process.exited(os.waitstatus_to_exitcode(ended[1]))
+
+
+class Process:
+    """A command. It ends when its first process does, whatever that left running in the background."""
+
+    def __init__(
+        self,
+        guest: Guest,
+        channel: int,
+        stdin: bytes,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        max_output: int,
+    ) -> None:
+        self.guest, self.channel = guest, channel
+        source = LIBC.memfd_create(b"stdin", MFD_CLOEXEC)  # conda's Python lacks os.memfd_create.
+        os.pwrite(source, stdin, 0)
+        (out, out_end), (err, err_end) = os.pipe(), os.pipe()
+        self.outputs = [Output(self, DATA, out, max_output), Output(self, STDERR, err, max_output)]
+        try:
+            self.pid = os.fork()
+            if self.pid == 0:
+                self.become(argv, env, cwd, [source, out_end, err_end])
+        finally:
+            for fd in source, out_end, err_end:
+                os.close(fd)
+
+    def become(self, argv: list[str], env: dict[str, str], cwd: str, stdio: list[int]) -> None:
+        try:
+            os.setsid()
+            for target, fd in enumerate(stdio):
+                os.dup2(fd, target)
+            for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
+                signal.signal(ignored_by_python, signal.SIG_DFL)
+            for name, limit in self.guest.limits.items():
+                with suppress(ValueError):  # The limit in force is lower.
+                    resource.setrlimit(getattr(resource, name), (limit, limit))
+            os.chdir(cwd)
+            os.execvpe(argv[0], argv, {**os.environ, **env})
+        except (OSError, ValueError) as error:
+            os.write(2, f"{argv[0]}: {error}\n".encode(errors="replace"))
+        finally:
+            os._exit(127)
+
+    def exited(self, code: int) -> None:
+        for output in self.outputs:
+            output.flush()
+        del self.guest.processes[self.channel]
+        self.guest.send(END, self.channel, pack({"code": code if code >= 0 else 128 - code}))
+
+
+class Output:
+    """A pipe from a process. Past its cap it is still drained, and only the tail is kept."""
+
+    def __init__(self, process: Process, kind: int, fd: int, room: int) -> None:
+        self.guest, self.channel, self.kind, self.fd = process.guest, process.channel, kind, fd
+        self.room, self.excess, self.tail, self.closed = room, 0, b"", False
+        os.set_blocking(fd, False)
+        self.guest.watch(fd, self.read)
+
+    def read(self) -> None:
+        data = os.read(self.fd, CHUNK_BYTES)
+        if not data:
+            self.closed = True
+            self.guest.unwatch(self.fd)
+            os.close(self.fd)
+        if kept := data[: self.room]:
+            self.guest.send(self.kind, self.channel, kept)
+            self.room -= len(kept)
+        self.excess += len(data) - len(kept)
+        self.tail = (self.tail + data[len(kept) :])[-TAIL_BYTES:]
+
+    def flush(self) -> None:
+        with suppress(BlockingIOError):
+            if not self.closed:
+                self.read()
+        if dropped := self.excess - len(self.tail):
+            self.tail = f"\n[{dropped} bytes of output dropped]\n".encode() + self.tail
+        if self.tail:
+            self.guest.send(self.kind, self.channel, self.tail)
+        self.room = 0
+
+
+class Tunnel:
+    """A TCP connection inside the sandbox whose other end is the host."""
+
+    def __init__(self, guest: Guest, channel: int, connection: socket.socket) -> None:
+        self.guest, self.channel, self.connection = guest, channel, connection
+        self.unsent, self.paused, self.ending = bytearray(), False, False
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.rewatch()
+
+    def from_host(self, kind: int, payload: bytes) -> None:
+        if kind == DATA:
+            self.unsent += payload
+        elif kind == END:
+            self.ending = True
+        else:
+            self.paused = kind == PAUSE
+        self.rewatch()
+
+    def rewatch(self) -> None:
+        if self.unsent:
+            self.guest.watch(self.connection.fileno(), self.write, select.POLLOUT)
+        elif self.ending:
+            self.close()
+        elif self.paused:
+            self.guest.unwatch(self.connection.fileno())
+        else:
+            self.guest.watch(self.connection.fileno(), self.read)
+
+    def write(self) -> None:
+        try:
+            del self.unsent[: self.connection.send(self.unsent)]
+        except ConnectionError:
+            self.close()
+        else:
+            self.rewatch()
+
+    def read(self) -> None:
+        data = b""
+        with suppress(ConnectionError):
+            data = self.connection.recv(CHUNK_BYTES)
+        if data:
+            self.guest.send(DATA, self.channel, data)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self.guest.unwatch(self.connection.fileno())
+        self.connection.close()
+        del self.guest.tunnels[self.channel]
+        self.guest.send(END, self.channel, pack({}))
+
+
+def open_regular(path: str, flags: int) -> int:
+    """Open without ever blocking: the policy may have left a FIFO, or a link to a device."""
+    fd = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    mode = os.fstat(fd).st_mode
+    if not stat.S_ISREG(mode):
+        os.close(fd)
+        raise OSError(*(errno.EISDIR, "Is a directory") if stat.S_ISDIR(mode) else (0, "Not a regular file"))
+    return fd
+
+
+def read_file(path: str) -> bytes:
+    with open(path, "rb", opener=open_regular) as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise OSError(errno.EFBIG, f"File is larger than {MAX_FILE_BYTES >> 20} MiB")
+    return data
+
+
+def write_file(path: str, data: bytes) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb", opener=open_regular) as file:
+        file.write(data)
+
+
+def kill_tree(root: int) -> None:
+    """Kill a command's session and descendants. Each is stopped first, so that none forks away."""
+    doomed: set[int] = set()
+    found = {root}
+    while found:
+        doomed |= found
+        signal_all(found, signal.SIGSTOP)
+        found = set()
+        for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - doomed:
+            with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+                _, parent, _, session, *_ = file.read().rpartition(b")")[2].split()
+                if int(parent) in doomed or int(session) in doomed:
+                    found.add(pid)
+    signal_all(doomed, signal.SIGKILL)
+
+
+def signal_all(pids: set[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def main(fd: int, limits: dict[str, int], uid: int | None, writable: list[str]) -> None:
+    os.umask(0o022)
+    if uid is not None:
+        for folder in writable:
+            os.chown(folder, uid, uid)
+        os.setgroups([])
+        os.setgid(uid)
+        os.setuid(uid)
+    # No process in the sandbox may trace us or open our descriptors, and PID 1 ignores unhandled signals.
+    LIBC.prctl(PR_SET_DUMPABLE, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.set_inheritable(fd, False)
+    Guest(socket.socket(fileno=fd), limits).serve()
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

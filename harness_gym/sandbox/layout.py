@@ -1,0 +1,110 @@
+"""What a local sandbox can see, as bubblewrap's arguments."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from harness_gym.errors import SetupError, UsageError
+from harness_gym.sandbox.runtimes import MOUNTS, Runtime
+from harness_gym.sandbox.sandbox import HOME
+
+UID = 1000
+TESTS = "/tests"
+
+_SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"]
+_ETC = ["/etc/alternatives", "/etc/ld.so.cache", "/etc/os-release"]
+_ETC_FOR_NETWORK = ["/etc/resolv.conf", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust/extracted"]
+
+
+def check_workdir(workdir: str) -> None:
+    for taken in *_SYSTEM, "/etc", "/dev", "/proc", TESTS, MOUNTS:
+        if Path(workdir).is_relative_to(taken) or Path(taken).is_relative_to(workdir):
+            raise UsageError(f"The workdir {workdir} clashes with the sandbox's {taken}. Use /workspace or /app.")
+
+
+def writable(workdir: str) -> list[str]:
+    """Outer folders first."""
+    return sorted({"/tmp", "/dev/shm", HOME, str(Path(workdir))})
+
+
+def etc_files(uid: int) -> dict[str, str]:
+    return {
+        "/etc/passwd": f"root:x:0:0::/:/bin/false\nagent:x:{uid}:{uid}::{HOME}:/bin/bash\n",
+        "/etc/group": f"root:x:0:\nagent:x:{uid}:\n",
+        "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+    }
+
+
+def isolation(network: bool, guest_changes_user: bool) -> Iterator[str]:
+    yield from ("--unshare-ipc", "--unshare-pid", "--unshare-uts", "--unshare-cgroup-try")
+    yield from ("--as-pid-1", "--die-with-parent", "--new-session", "--hostname", "sandbox", "--cap-drop", "ALL")
+    if not network:
+        yield "--unshare-net"
+    if guest_changes_user:
+        for capability in "CAP_CHOWN", "CAP_SETGID", "CAP_SETUID":
+            yield from ("--cap-add", capability)
+    else:
+        yield from ("--unshare-user", "--disable-userns", "--uid", str(UID), "--gid", str(UID))
+
+
+def environment(runtimes: Sequence[Runtime]) -> Iterator[str]:
+    folders = [f"{runtime.mount}/bin" for runtime in runtimes if runtime.program.startswith("bin/")]
+    path = ":".join([*folders, "/usr/bin", "/bin", "/usr/sbin", "/sbin"])
+    variables = {"PATH": path, "HOME": HOME, "USER": "agent", "SHELL": "/bin/bash", "LANG": "C.UTF-8", "TZ": "UTC"}
+    for name, value in variables.items():
+        yield from ("--setenv", name, value)
+
+
+def mounts(
+    workdir: str, disk: int, runtimes: Sequence[Runtime], tests: Path, files: Mapping[str, int], network: bool
+) -> Iterator[str]:
+    for folder in map(Path, _SYSTEM):
+        if folder.is_symlink():
+            yield from ("--symlink", str(folder.readlink()), str(folder))
+        elif folder.is_dir():
+            yield from ("--ro-bind", str(folder), str(folder))
+    for hidden in _private_folders():
+        yield from ("--tmpfs", hidden, "--remount-ro", hidden)
+    yield from ("--proc", "/proc", "--dev", "/dev")
+    for path in _ETC + _ETC_FOR_NETWORK * network:
+        yield from (*_parent(path), "--ro-bind-try", path, path)
+    for path, fd in files.items():
+        yield from (*_parent(path), "--perms", "0644", "--file", str(fd), path)
+    for runtime in runtimes:
+        yield from ("--ro-bind", str(_folder_to_mount(runtime)), runtime.mount)
+    yield from ("--ro-bind", str(tests), TESTS)
+    for path in writable(workdir):
+        yield from (*_parent(path), "--size", str(disk), "--tmpfs", path)
+    # With / read-only the policy cannot replace the programs that a verifier runs.
+    yield from ("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/")
+
+
+def _parent(path: str) -> tuple[str, str]:
+    """The folders that bubblewrap makes on its own may be closed to the sandbox's user."""
+    return "--dir", str(Path(path).parent)
+
+
+def _users_folders() -> list[Path]:
+    folders = [Path.home()]
+    with suppress(FileNotFoundError):
+        folders.append(Path.cwd())
+    return [folder.resolve() for folder in folders]
+
+
+def _private_folders() -> list[str]:
+    """The user's own things below /usr, such as a container's /usr/src/app."""
+    own = {Path("/usr/local"), Path("/usr/src"), Path(sys.prefix).resolve(), *_users_folders()}
+    system = {Path(folder).resolve() for folder in _SYSTEM}
+    inside = {folder for folder in own - system if folder.is_relative_to("/usr") and folder.is_dir()}
+    return sorted(str(folder) for folder in inside if inside.isdisjoint(folder.parents))
+
+
+def _folder_to_mount(runtime: Runtime) -> Path:
+    folder = runtime.ensure()
+    if any(own.is_relative_to(folder) for own in _users_folders()):
+        raise SetupError(
+            f"Mounting {folder} would show your own files to the sandbox. "
+            f"Work in another folder, or have {runtime.variable} name a copy that has a folder to itself."
+        )
+    return folder

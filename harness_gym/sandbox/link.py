@@ -1,0 +1,118 @@
+"""The host's end of the stream to a guest: many channels over one connection."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Any, cast
+
+from harness_gym.errors import HarnessGymError
+from harness_gym.sandbox import guest
+
+Listener = Callable[[int, bytes], None]
+"""Called with the kind and the payload of each frame on a channel."""
+
+
+class SandboxLostError(HarnessGymError):
+    """The guest died or stopped answering. A policy can cause that, so it is not an `InfraError`."""
+
+
+class Link(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.closed = asyncio.Event()
+        self.servers: dict[int, Callable[[], asyncio.Protocol]] = {}
+        self._listeners: dict[int, Listener] = {}
+        self._channels = itertools.count(1, 2)
+        self._received = bytearray()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        for kind, channel, payload in guest.take_frames(self._received):
+            if kind == guest.OPEN:
+                self._accept(channel, guest.unpack(payload)[0]["port"])
+            elif channel in self._listeners:
+                listener = self._listeners.pop(channel) if kind == guest.END else self._listeners[channel]
+                listener(kind, payload)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        while self._listeners:
+            self._listeners.popitem()[1](guest.END, guest.pack({"lost": True}))
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def send(self, kind: int, channel: int, payload: bytes = b"") -> None:
+        if not self._transport.is_closing():
+            self._transport.write(guest.HEADER.pack(kind, channel, len(payload)) + payload)
+
+    async def request(
+        self, fields: dict[str, Any], body: bytes = b"", *, send: bytes = b"", on_data: Listener | None = None
+    ) -> tuple[dict[str, Any], bytes]:
+        """Open a channel, `send` on it, and wait for its end. Cancelling ends it in the guest too."""
+        if self.closed.is_set():
+            raise SandboxLostError("The sandbox is gone.")
+        ended: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+
+        def listen(kind: int, payload: bytes) -> None:
+            if kind == guest.END and not ended.done():
+                ended.set_result(payload)
+            elif kind != guest.END and on_data:
+                on_data(kind, payload)
+
+        channel = next(self._channels)
+        self._listeners[channel] = listen
+        self.send(guest.OPEN, channel, guest.pack(fields, body))
+        if send:
+            self.send(guest.DATA, channel, send)
+        try:
+            result, data = guest.unpack(await ended)
+        finally:
+            if self._listeners.pop(channel, None):
+                self.send(guest.END, channel)
+        if "lost" in result:
+            raise SandboxLostError("The sandbox is gone.")
+        if "errno" in result:
+            raise OSError(result["errno"], result["error"], *([fields["path"]] if "path" in fields else []))
+        return result, data
+
+    def _accept(self, channel: int, port: int) -> None:
+        tunnel = _Tunnel(self, channel, self.servers[port]())
+        self._listeners[channel] = tunnel.receive
+        tunnel.protocol.connection_made(tunnel)
+
+
+class _Tunnel(asyncio.Transport):
+    """A connection accepted inside the sandbox, as a transport that any asyncio server can use."""
+
+    def __init__(self, link: Link, channel: int, protocol: asyncio.Protocol) -> None:
+        super().__init__()
+        self._link, self._channel, self.protocol = link, channel, protocol
+        self._closing = False
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if kind == guest.END:
+            self._closing = True
+            self.protocol.connection_lost(None)
+        elif not self._closing:
+            self.protocol.data_received(payload)
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self._link.send(guest.DATA, self._channel, bytes(data))
+
+    def pause_reading(self) -> None:
+        self._link.send(guest.PAUSE, self._channel)
+
+    def resume_reading(self) -> None:
+        self._link.send(guest.RESUME, self._channel)
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def close(self) -> None:
+        self._closing = True
+        self._link.send(guest.END, self._channel)
+
+    abort = close

@@ -1,0 +1,195 @@
+"""Sandboxes on this machine, made by bubblewrap."""
+
+import asyncio
+import json
+import os
+import re
+import resource
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness_gym.errors import InfraError, SetupError, UsageError
+from harness_gym.sandbox import guest, layout
+from harness_gym.sandbox.link import Link, SandboxLostError
+from harness_gym.sandbox.runtimes import BUBBLEWRAP, MOUNTS, PYTHON, Runtime
+from harness_gym.sandbox.sandbox import Sandbox
+from harness_gym.sandbox.scratch import Scratch
+
+_GUEST = f"{MOUNTS}/guest.py"
+_FORBIDDEN = re.compile("namespace|uid map|Operation not permitted|Permission denied")
+_ALLOW_NAMESPACES = """This system does not let you create the namespaces that a sandbox is made of.
+  Ubuntu 23.10 and later:  sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+  Other systems:           sudo sysctl user.max_user_namespaces=15000 (and kernel.unprivileged_userns_clone=1)
+  Inside a container:      start the container with --privileged"""
+
+# A guest exits when its stream closes, so a forked child must not hold one open.
+_streams: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [stream.close() for stream in list(_streams)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSandbox:
+    """Settings for sandboxes on this machine. Pass one as `sandbox=`.
+
+    Args:
+        memory_mb: For the whole sandbox where we can make a cgroup, and otherwise for each process.
+        disk_mb: For each writable folder. They are held in memory.
+        processes: Processes and threads together.
+    """
+
+    memory_mb: int = 4096
+    disk_mb: int = 1024
+    processes: int = 512
+
+    def __post_init__(self) -> None:
+        for name, least in {"memory_mb": 32, "disk_mb": 1, "processes": 8}.items():
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+    def prepare(self, runtimes: Sequence[Runtime]) -> None:
+        if not sys.platform.startswith("linux"):
+            raise SetupError("The local sandbox needs Linux. Run harness-gym in a Linux VM, or in WSL 2.")
+        for runtime in BUBBLEWRAP, PYTHON, *runtimes:
+            runtime.ensure()
+
+    async def start(
+        self, *, workdir: str = "/workspace", network: bool = False, runtimes: Sequence[Runtime] = ()
+    ) -> Sandbox:
+        layout.check_workdir(workdir)
+        try:
+            sandbox = _Bubblewrap(self, workdir, network, [PYTHON, *runtimes])
+        except OSError as error:
+            raise InfraError(f"Could not start a sandbox: {error}") from error
+        try:
+            await sandbox.connect()
+        except BaseException:
+            await sandbox.close()
+            raise
+        return sandbox
+
+
+class _Bubblewrap(Sandbox):
+    def __init__(self, settings: LocalSandbox, workdir: str, network: bool, runtimes: list[Runtime]) -> None:
+        super().__init__(Link(), workdir)
+        _allow_many_open_files()
+        # Root's id is never lent to a sandbox: even with no capability it owns /dev/null and /proc/cpuinfo.
+        uid = (1 << 30) + secrets.randbelow(1 << 24) if os.geteuid() == 0 and _owns_all_ids() else None
+        self._scratch = Scratch(settings.memory_mb << 20)
+        self._guest: int | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._stream, guest_stream = socket.socketpair()
+        self._status, status = socket.socketpair()
+        _streams.update([self._stream, self._status])
+        with ExitStack() as ours_to_close, guest_stream, status, status.dup() as go_ahead:
+            files = {_GUEST: Path(guest.__file__).read_text(), **layout.etc_files(uid or layout.UID)}
+            file_fds = {path: _open_file(text, ours_to_close) for path, text in files.items()}
+            guest_arguments = {
+                "fd": guest_stream.fileno(),
+                "limits": self._limits(settings, own_uid=uid is not None),
+                "uid": uid,
+                "writable": layout.writable(workdir),
+            }
+            command = [
+                str(BUBBLEWRAP.ensure() / BUBBLEWRAP.program),
+                *layout.isolation(network, guest_changes_user=uid is not None),
+                *layout.environment(runtimes),
+                *layout.mounts(workdir, settings.disk_mb << 20, runtimes, self._scratch.folder, file_fds, network),
+                *("--info-fd", str(status.fileno()), "--block-fd", str(go_ahead.fileno())),
+                *(PYTHON.command, "-I", "-S", _GUEST, json.dumps(guest_arguments)),
+            ]
+            self._process = subprocess.Popen(
+                command,
+                env={},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=[guest_stream.fileno(), status.fileno(), go_ahead.fileno(), *file_fds.values()],
+                start_new_session=True,  # Ctrl-C at the terminal is for us alone.
+            )
+
+    def _limits(self, settings: LocalSandbox, own_uid: bool) -> dict[str, int]:
+        limits = {"RLIMIT_CORE": 0}
+        kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+        if own_uid or kernel >= (5, 14):  # Older kernels count the user's processes outside the sandbox too.
+            limits["RLIMIT_NPROC"] = settings.processes
+        if not self._scratch.cgroup:
+            limits["RLIMIT_DATA"] = settings.memory_mb << 20
+        return limits
+
+    async def connect(self) -> None:
+        loop = asyncio.get_running_loop()
+        await loop.create_unix_connection(lambda: self._link, sock=self._stream)
+        self._status.setblocking(False)
+        try:
+            report = b""
+            while b"}" not in report and (more := await loop.sock_recv(self._status, 4096)):
+                report += more
+            self._guest = json.loads(report)["child-pid"]
+            if self._scratch.cgroup:
+                await asyncio.to_thread((self._scratch.cgroup / "cgroup.procs").write_text, str(self._guest))
+            self._status.send(b"go")
+            await self.ping()
+        except (SandboxLostError, OSError, ValueError) as error:
+            self._process.kill()
+            said = (await asyncio.to_thread(self._process.communicate))[1].decode(errors="replace").strip()
+            if said.startswith("bwrap:") and _FORBIDDEN.search(said):
+                raise SetupError(f"{said}\n{_ALLOW_NAMESPACES}") from None
+            raise InfraError(f"The sandbox did not start: {said[-2000:] or error}") from None
+        finally:
+            self._status.close()
+
+    def place_tests(self, files: Mapping[str, str | bytes]) -> None:
+        for name, content in files.items():
+            path = self._scratch.folder / name
+            if not path.resolve().is_relative_to(self._scratch.folder.resolve()):
+                raise UsageError(f"The path {name!r} in tests must be relative to /tests and inside it.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        for path in self._scratch.folder.rglob("*"):
+            path.chmod(0o755)
+
+    async def close(self) -> None:
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        self._link.abort()
+        self._status.close()
+        if self._guest is None:
+            self._process.kill()
+        elif self._process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._guest, signal.SIGKILL)
+        await asyncio.to_thread(self._reap)
+
+    def _reap(self) -> None:
+        # bubblewrap exits after the guest, and the guest after every other process in the sandbox.
+        with self._process:
+            self._process.wait()
+        self._scratch.remove()
+
+
+def _open_file(text: str, closer: ExitStack) -> int:
+    file = closer.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    os.pwrite(file.fileno(), text.encode(), 0)
+    return file.fileno()
+
+
+def _owns_all_ids() -> bool:
+    """False for the root of a rootless container, who is an ordinary user to the kernel."""
+    return Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(2**32 - 1)]
+
+
+def _allow_many_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -1,0 +1,149 @@
+"""Programs that install themselves into a per-user cache, and are mounted read-only into sandboxes."""
+
+import fcntl
+import os
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from harness_gym.console import console, plain
+from harness_gym.errors import SetupError
+
+MOUNTS = "/opt/harness-gym"
+
+
+def cache_dir() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "harness-gym"
+    return Path(os.environ.get("HARNESS_GYM_CACHE") or default).expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A conda-forge package at a pinned version. `program` is relative to the folder that is mounted."""
+
+    name: str
+    version: str
+    program: str
+
+    @property
+    def mount(self) -> str:
+        return f"{MOUNTS}/{self.name}"
+
+    @property
+    def command(self) -> str:
+        """The program's path inside a sandbox."""
+        return f"{self.mount}/{self.program}"
+
+    @property
+    def variable(self) -> str:
+        """The environment variable by which users name their own copy of the program."""
+        return f"HARNESS_GYM_{self.name.upper()}"
+
+    @property
+    def prefix(self) -> Path:
+        return cache_dir() / "runtimes" / f"{self.name}-{self.version}"
+
+    def find(self) -> Path | None:
+        """The folder to mount: that of the user's own copy, or else ours if it is wholly installed."""
+        if named := os.environ.get(self.variable):
+            return self._folder_of(named)
+        return self._folder_in(self.prefix) if (self.prefix / ".installed").exists() else None
+
+    def ensure(self) -> Path:
+        if found := self.find():
+            return found
+        try:
+            self.prefix.parent.mkdir(parents=True, exist_ok=True)
+            with Path(f"{self.prefix}.lock").open("w") as lock:
+                self._wait_for(lock)
+                if not self.find():
+                    self._install(lock)
+        except OSError as error:
+            raise SetupError(
+                f"Could not install {self.name}: {error}. Set HARNESS_GYM_CACHE to a folder that you can write to."
+            ) from error
+        return self._folder_in(self.prefix)
+
+    def _folder_in(self, prefix: Path) -> Path:
+        return prefix
+
+    def _installer(self) -> tuple[list[str], dict[str, str]]:
+        """The command that fills `prefix`, and what it adds to the environment."""
+        script = str(Path(__file__).with_name("install_conda.py"))
+        arguments = f"{self.name}=={self.version}", str(self.prefix), self.mount, str(cache_dir() / "downloads")
+        return [sys.executable, "-P", script, *arguments], {}
+
+    def _folder_of(self, named: str) -> Path:
+        program = Path(shutil.which(named) or named).expanduser().resolve()
+        parts = PurePosixPath(self.program).parts
+        folder = Path(*program.parts[: -len(parts)])
+        if not program.is_file() or program != (folder / self.program).resolve():
+            raise SetupError(f"{self.variable} is {named!r}: name a program that is a {self.program}, or unset it.")
+        return folder
+
+    def _wait_for(self, lock: IO[str]) -> None:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            console.print(f"Waiting for another install of {self.name} to end")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+
+    def _install(self, lock: IO[str]) -> None:
+        if self.prefix.exists():
+            console.print(f"The last install of {self.name} did not finish: starting it afresh")
+            shutil.rmtree(self.prefix)
+        command, env = self._installer()
+        self.prefix.mkdir()
+        title, started = f"Installing {self.name} {self.version}", time.monotonic()
+        console.print(f"{title} into {self.prefix}")
+        with tempfile.TemporaryFile() as log, console.status(title):
+            # The installer inherits the lock, so that if we are killed no one starts while it still writes.
+            process = subprocess.run(
+                command,
+                env=os.environ | env,
+                cwd=self.prefix,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.fileno()],
+                umask=0o022,
+            )
+            log.seek(0)
+            output = plain(log.read()[-2000:].decode(errors="replace")).strip()
+        if process.returncode or not (self._folder_in(self.prefix) / self.program).exists():
+            raise SetupError(
+                f"Could not install {self.name} {self.version} (exit code {process.returncode}):\n{output}\n"
+                f"Check your network and free disk, then try again; or name your own copy in {self.variable}."
+            )
+        # Under root, a sandbox runs as another user.
+        self.prefix.chmod(self.prefix.stat().st_mode | stat.S_IROTH | stat.S_IXOTH)
+        (self.prefix / ".installed").touch()
+        console.print(f"Installed {self.name} in {time.monotonic() - started:.0f} s")
+
+
+class NpmRuntime(Runtime):
+    """An npm package, installed as its makers say to: globally, in a prefix of its own."""
+
+    def _folder_in(self, prefix: Path) -> Path:
+        return prefix / "lib" / "node_modules" / self.name
+
+    def _installer(self) -> tuple[list[str], dict[str, str]]:
+        node = NODE.ensure() / "bin"
+        options = "--global", f"--prefix={self.prefix}", "--no-audit", "--no-fund", "--loglevel=error"
+        env = {
+            "PATH": f"{node}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+            "npm_config_cache": str(cache_dir() / "downloads" / "npm"),
+            "npm_config_ignore_scripts": "false",
+        }
+        return [str(node / "npm"), "install", *options, f"{self.name}@{self.version}"], env
+
+
+BUBBLEWRAP = Runtime("bubblewrap", "0.11.1", "bin/bwrap")
+PYTHON = Runtime("python", "3.12.15", "bin/python3")
+NODE = Runtime("nodejs", "24.16.0", "bin/node")

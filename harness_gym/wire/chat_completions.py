@@ -1,0 +1,159 @@
+"""OpenAI's Chat Completions protocol, from the server's side."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, Literal, cast
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from harness_gym.messages import Message, Reply, Tool, tool_call
+from harness_gym.wire.request import BadRequestError, Request, load_json
+
+_SAMPLING = {"temperature", "top_p", "seed", "stop", "tool_choice", "parallel_tool_calls", "reasoning_effort"}
+
+
+class _Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class _Part(_Open):
+    type: str
+    text: str | None = None
+
+    @model_validator(mode="after")
+    def _has_its_text(self) -> "_Part":
+        if self.type == "text" and self.text is None:
+            raise ValueError("a part of type 'text' needs 'text'")
+        return self
+
+
+class _FunctionCall(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _ToolCall(BaseModel):
+    id: str
+    function: _FunctionCall
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+class _Function(_Open):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(BaseModel):
+    type: Literal["function"]
+    function: _Function
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class _Request(BaseModel):
+    model: str = "policy"
+    messages: list[_Message] = Field(min_length=1)
+    tools: list[_Tool] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: Literal[1] | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+
+
+def decode_request(body: bytes) -> Request:
+    fields = load_json(body)
+    try:
+        wire = _Request.model_validate(fields)
+    except ValidationError as invalid:
+        first = invalid.errors()[0]
+        raise BadRequestError(f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}") from None
+    sampling = wire.model_dump(include=_SAMPLING, exclude_none=True)
+    if max_tokens := wire.max_completion_tokens or wire.max_tokens:
+        sampling["max_tokens"] = max_tokens
+    return Request(
+        observation={
+            "messages": [_message(message) for message in wire.messages],
+            # As sent, since chat templates print tools in the order of their keys.
+            "tools": cast(list[Tool], fields.get("tools") or []),
+        },
+        sampling=sampling,
+        model=wire.model,
+        stream=bool(wire.stream),
+        stream_usage=bool(wire.stream_options and wire.stream_options.include_usage),
+    )
+
+
+def _message(wire: _Message) -> Message:
+    fields = wire.model_dump(include={"content", "tool_call_id", "name"}, exclude_none=True)
+    message = cast(Message, {"role": wire.role, "content": None, **fields})
+    if reasoning := wire.reasoning_content or wire.reasoning:
+        message["reasoning_content"] = reasoning
+    if wire.tool_calls:
+        message["tool_calls"] = [tool_call(c.function.name, c.function.arguments, c.id) for c in wire.tool_calls]
+    return message
+
+
+def encode_reply(reply: Reply, request: Request) -> tuple[str, bytes]:
+    """The content type and the whole body of the response, streamed or not as the request asked."""
+    head = {"id": f"chatcmpl-{secrets.token_hex(8)}", "created": int(time.time()), "model": request.model}
+    if not request.stream:
+        choice = {"index": 0, "message": reply.message, "finish_reason": _finish_reason(reply)}
+        body = {**head, "object": "chat.completion", "choices": [choice], **_usage(reply)}
+        return "application/json", json.dumps(body).encode()
+    chunks = ({**head, "object": "chat.completion.chunk", **chunk} for chunk in _chunks(reply, request))
+    return "text/event-stream", "".join(f"data: {d}\n\n" for d in [*map(json.dumps, chunks), "[DONE]"]).encode()
+
+
+def encode_error(message: str) -> bytes:
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": None}
+    return json.dumps({"error": error}).encode()
+
+
+def _chunks(reply: Reply, request: Request) -> Iterator[dict[str, Any]]:
+    message = reply.message
+    deltas: list[dict[str, Any]] = [{"role": "assistant"}]
+    if "reasoning_content" in message:
+        deltas.append({"reasoning_content": message["reasoning_content"]})
+    if message["content"] is not None:
+        deltas.append({"content": message["content"]})
+    deltas += [{"tool_calls": [{"index": i, **call}]} for i, call in enumerate(message.get("tool_calls", []))]
+    for delta in deltas:
+        yield {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+    yield {"choices": [{"index": 0, "delta": {}, "finish_reason": _finish_reason(reply)}]}
+    if request.stream_usage and reply.usage:
+        yield {"choices": [], **_usage(reply)}
+
+
+def _finish_reason(reply: Reply) -> str:
+    if reply.finish_reason == "stop":
+        return "tool_calls" if "tool_calls" in reply.message else "stop"
+    return "length"
+
+
+def _usage(reply: Reply) -> dict[str, Any]:
+    if reply.usage is None:
+        return {}
+    counts = {name: int(count) for name, count in vars(reply.usage).items()}
+    return {"usage": {**counts, "total_tokens": sum(counts.values())}}
