@@ -87,7 +87,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         super().reset(seed=seed)
         task = self._choose_task(options or {})
         self._pending, self._request, self._messages, self._ending = None, None, [], None
-        self._steps, self._seconds, self._printed = 0, 0.0, 0
+        self._steps, self._seconds = 0, 0.0
         background.run(self._held.end_attempt())
         self._attempt = self._held.attempt = Attempt(self.harness, task)
         background.run(self._attempt.start())
@@ -106,7 +106,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         if self._overflows(reply):
             return self._end(Ending("context_limit"))
         self._messages = [*self._messages, reply.message]
-        self._print()
+        self._print([reply.message])
         pending.answer(reply)
 
         started = time.monotonic()
@@ -114,6 +114,8 @@ class HarnessEnv(gym.Env[Observation, Action]):
         self._seconds += time.monotonic() - started
         if isinstance(event, Ending):
             return self._end(event)
+        if event.request.kind == "compaction":
+            return self._end(Ending("context_limit"))
         if self._steps >= self.max_steps:
             return self._end(Ending("step_limit"))
         observation, info = self._offer(event)
@@ -199,7 +201,8 @@ class HarnessEnv(gym.Env[Observation, Action]):
     def _offer(self, call: PendingCall) -> tuple[Observation, dict[str, Any]]:
         self._pending, self._request = call, call.request
         self._messages = call.request.observation["messages"]
-        self._print()
+        replied = [i for i, message in enumerate(self._messages) if message["role"] == "assistant"]
+        self._print(self._messages[max(replied, default=-1) + 1 :])
         return self._observe()
 
     def _observe(self) -> tuple[Observation, dict[str, Any]]:
@@ -245,11 +248,9 @@ class HarnessEnv(gym.Env[Observation, Action]):
         }
         return observation, float(verdict.success), valid, not valid, info
 
-    def _print(self) -> None:
+    def _print(self, messages: list[Message]) -> None:
         if self.render_mode == "human":
-            if unseen := self._messages[self._printed :]:
-                print(transcript(unseen), flush=True)
-            self._printed = len(self._messages)
+            print(transcript(messages), flush=True)
 
 
 class _Held:

@@ -73,7 +73,6 @@ class Harness(ABC):
     """A harness with its settings. Each env has one."""
 
     name: ClassVar[str]
-    version: ClassVar[str]
     runtimes: ClassVar[Sequence[Runtime]] = ()
     """All that must be installed."""
 
@@ -83,6 +82,10 @@ class Harness(ABC):
         if not isinstance(config, Mapping):
             raise UsageError(f"config must be a dict of the harness's own settings, not {config!r}.")
         self.backend, self.profile, self.context_window, self.config = backend, profile, context_window, config
+
+    @property
+    @abstractmethod
+    def version(self) -> str: ...
 
     @property
     def mounted(self) -> Sequence[Runtime]:

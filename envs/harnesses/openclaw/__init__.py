@@ -1,0 +1,5 @@
+"""OpenClaw-v0: the unmodified npm package."""
+
+from harness_gym.envs.harnesses.openclaw.harness import OpenClaw, OpenClawEnv
+
+__all__ = ["OpenClaw", "OpenClawEnv"]

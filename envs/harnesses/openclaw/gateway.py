@@ -1,0 +1,155 @@
+"""A warm OpenClaw gateway, in a sandbox of its own. Each episode's tools run in that episode's sandbox."""
+
+import asyncio
+import json
+import re
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+
+from harness_gym import background, proxy
+from harness_gym.envs.harness import START_SECONDS, ContextFullError, HarnessExitError, Log, Session
+from harness_gym.envs.harnesses.openclaw import program
+from harness_gym.envs.harnesses.openclaw.tools import ToolRoutes
+from harness_gym.errors import InfraError
+from harness_gym.messages import text_of
+from harness_gym.sandbox import Backend, Sandbox, SandboxLostError
+from harness_gym.sandbox.runtimes import PYTHON
+from harness_gym.wire import chat_completions
+from harness_gym.wire.request import BadRequestError
+
+_PORT = 18789
+_WORKDIRS = "/tmp/workdirs"
+_SESSION = re.compile(r"\bsession=agent:main:(\w+)")
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: Backend
+    context_window: int
+    config: str
+    """The user's, as JSON."""
+
+
+class Gateway:
+    """It starts to boot when it is made."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.leases_given = self.leases_held = 0
+        self._settings, self._key, self._log = settings, proxy.new_key(), Log()
+        self._played = 0
+        self._sandboxes: dict[str, Sandbox] = {}
+        self._endpoints: dict[str, proxy.Endpoint] = {}
+        self._episode_by_affinity: dict[str, str] = {}
+        self._ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._life = asyncio.create_task(self._live())
+
+    @property
+    def ended(self) -> bool:
+        return self._life.done()
+
+    async def until_ready(self) -> None:
+        await asyncio.wait([self._ready, self._life], return_when=asyncio.FIRST_COMPLETED)
+        if self.ended:
+            raise self._life.exception() or self._death()
+
+    async def close(self) -> None:
+        await background.cancel(self._life)
+
+    async def play(self, session: Session) -> None:
+        """Run one episode. Hanging up, as cancelling does, makes the gateway abort it."""
+        self._played += 1
+        episode = f"e{self._played}"
+        self._sandboxes[episode], self._endpoints[episode] = session.sandbox, proxy.Endpoint(session.ask)
+        message = {"role": "user", "content": session.instruction}
+        body = json.dumps({"model": "openclaw/default", "messages": [message]})
+        try:
+            await self._sandbox.write(f"{_WORKDIRS}/{episode}", session.sandbox.workdir)
+            status, answer = await self._http("POST /v1/chat/completions", body, f"agent:main:{episode}")
+        except (OSError, SandboxLostError):
+            # Whoever leases next must find this gateway ended.
+            await self.close()
+            raise self._death() from None
+        finally:
+            del self._sandboxes[episode], self._endpoints[episode]
+            self._episode_by_affinity = {a: e for a, e in self._episode_by_affinity.items() if e != episode}
+        session.log.write(1, answer)
+        if status != 200:
+            raise HarnessExitError(session.log.explain(f"OpenClaw ended the run with status {status}."))
+
+    async def _live(self) -> None:
+        sandbox = self._sandbox = await self._settings.backend.start(runtimes=program.RUNTIMES)
+        routes = [web.post("/v1/chat/completions", self._model_call), *ToolRoutes(self._sandboxes).routes()]
+        try:
+            async with proxy.serve(sandbox, routes, key=self._key, max_connections=16384) as port:
+                await self._boot_and_serve(port)
+        except SandboxLostError:
+            raise self._death() from None
+        finally:
+            await sandbox.close()
+
+    async def _boot_and_serve(self, port: int) -> None:
+        for file in Path(__file__).with_name("plugin").glob("*.*"):
+            await self._sandbox.write(f"{program.PLUGIN}/{file.name}", file.read_bytes())
+        config = program.gateway_config(port, self._key, self._settings.context_window)
+        config = program.merge(config, json.loads(self._settings.config))
+        host = {"port": port, "key": self._key, "workdirs": _WORKDIRS, "python": PYTHON.command}
+        env = {
+            "HARNESS_GYM_HOST": json.dumps(host),
+            "OPENCLAW_DISABLE_BONJOUR": "1",
+            "OPENCLAW_EXEC_SHELL_SNAPSHOT": "0",
+            "OPENCLAW_SKIP_CHANNELS": "1",
+        }
+        arguments = ["gateway", "--port", str(_PORT)]
+        async with AsyncExitStack() as at_end:
+            async with program.boot_turn():
+                process = asyncio.create_task(program.run(self._sandbox, arguments, config, self._log, env, max_output=None))
+                at_end.push_async_callback(background.cancel, process)
+                await self._wait_for_boot(process)
+            self._ready.set_result(None)
+            await process
+
+    async def _wait_for_boot(self, process: asyncio.Task[int]) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(START_SECONDS):
+                while not (await asyncio.wait([process], timeout=0.2))[0]:
+                    with suppress(ConnectionError):
+                        if (await self._http("GET /readyz"))[0] == 200:
+                            return
+        raise InfraError(self._log.explain("The OpenClaw gateway did not start."))
+
+    async def _http(self, line: str, body: str = "", session_key: str = "") -> tuple[int, bytes]:
+        """HTTP/1.0, so that the answer is simply all that comes before the hang-up."""
+        headers = {
+            "Host": f"127.0.0.1:{_PORT}",
+            "Authorization": f"Bearer {self._key}",
+            "Content-Type": "application/json",
+            "Content-Length": len(body),
+            "x-openclaw-session-key": session_key,
+        }
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        response = await self._sandbox.exchange(_PORT, f"{line} HTTP/1.0\r\n{head}\r\n{body}".encode())
+        if not response:
+            raise ConnectionResetError
+        return int(response.split(maxsplit=2)[1]), response.partition(b"\r\n\r\n")[2]
+
+    async def _model_call(self, http: web.Request) -> web.Response:
+        affinity = http.headers.get("x-session-affinity", "")
+        episode = self._episode_by_affinity.get(affinity) or _episode_named_in(await http.read())
+        if episode not in self._endpoints:
+            print("STRAY", affinity, dict(http.headers), (await http.read())[:600]); raise BadRequestError("This call belongs to no running episode.")
+        if affinity:
+            self._episode_by_affinity[affinity] = episode
+        return await self._endpoints[episode].chat_completions(http)
+
+    def _death(self) -> InfraError:
+        return InfraError(self._log.explain("The OpenClaw gateway died. The next reset starts a new one."))
+
+
+def _episode_named_in(body: bytes) -> str:
+    """OpenClaw names the session after the instruction, so the last mention is its own."""
+    messages = chat_completions.decode_request(body).observation["messages"]
+    first = next((text_of(message) for message in messages if message["role"] == "user"), "")
+    return next(reversed(_SESSION.findall(first)), "")

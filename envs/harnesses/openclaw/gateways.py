@@ -1,0 +1,54 @@
+"""Envs with equal settings share one gateway. It is replaced when it dies or ages, and ends with the last env."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from harness_gym.envs.harnesses.openclaw.gateway import Gateway, Settings
+
+__all__ = ["Settings", "lease", "release"]
+
+# A gateway's state grows by about 110 KB an episode, and is held in memory.
+EPISODES_PER_GATEWAY = 2000
+
+
+@dataclass
+class _Shared:
+    gateway: Gateway
+    users: set[object] = field(default_factory=set)
+
+
+_shared: dict[Settings, _Shared] = {}
+os.register_at_fork(after_in_child=_shared.clear)
+
+
+@asynccontextmanager
+async def lease(settings: Settings, user: object) -> AsyncIterator[Gateway]:
+    """A gateway that is ready, for one episode. It stays warm until every `user` has called `release`."""
+    if settings not in _shared:
+        _shared[settings] = _Shared(Gateway(settings))
+    shared = _shared[settings]
+    shared.users.add(user)
+    old = shared.gateway
+    if old.ended or old.leases_given >= EPISODES_PER_GATEWAY:
+        shared.gateway = Gateway(settings)
+    gateway = shared.gateway
+    gateway.leases_given += 1
+    gateway.leases_held += 1
+    try:
+        if old is not gateway and not old.leases_held:
+            await old.close()
+        await gateway.until_ready()
+        yield gateway
+    finally:
+        gateway.leases_held -= 1
+        if gateway is not shared.gateway and not gateway.leases_held:
+            await gateway.close()
+
+
+async def release(settings: Settings, user: object) -> None:
+    if shared := _shared.get(settings):
+        shared.users.discard(user)
+        if not shared.users:
+            await _shared.pop(settings).gateway.close()
