@@ -1,0 +1,76 @@
+"""Policies: a model on this machine, which can be trained, or one behind an API."""
+
+import math
+import os
+from typing import TYPE_CHECKING, Any, overload
+
+from harness_gym.errors import UsageError, require_extra
+from harness_gym.policy.chat_format import ChatFormat
+
+if TYPE_CHECKING:
+    from harness_gym.policy.api import ApiPolicy
+    from harness_gym.policy.local import LocalPolicy
+
+__all__ = ["ChatFormat", "load_policy"]
+
+
+@overload
+def load_policy(model: str, *, base_url: str, **options: Any) -> "ApiPolicy": ...
+@overload
+def load_policy(model: str | os.PathLike[str], *, base_url: None = None, **options: Any) -> "LocalPolicy": ...
+
+
+def load_policy(  # type: ignore[misc]
+    model: str | os.PathLike[str],
+    *,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    temperature: float | None = None,
+    max_tokens: int | None = None,
+    lora: int | None = None,
+    freeze_prompt: bool = False,
+    device: str | None = None,
+    dtype: str | None = None,
+    seed: int = 0,
+) -> "ApiPolicy | LocalPolicy":
+    """A policy that many threads can call at once.
+
+    Args:
+        model: A Hugging Face name or a folder, such as one that `policy.save` wrote. With `base_url`,
+            the server's name for the model.
+        base_url: An OpenAI-compatible endpoint, such as "http://localhost:8000/v1".
+        api_key: The endpoint's key. OPENAI_API_KEY stands in for it only at api.openai.com.
+        temperature: 0 is greedy. The default is 1, or the server's.
+        max_tokens: The longest reply. The default is 1024, or the server's.
+        lora: The rank of a new adapter, which makes the policy trainable.
+        freeze_prompt: The adapter acts only after the system prompt, which is then computed once per run.
+        device: The default is "cuda" if there is one, else "cpu".
+        dtype: "float32" or "bfloat16". The default is "bfloat16" on a GPU that has it.
+        seed: For a new adapter's weights, and for sampling.
+    """
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise UsageError(f"model must be a model's name or a folder, not {model!r}.")
+    if temperature is not None and not (isinstance(temperature, int | float) and 0 <= temperature < math.inf):
+        raise UsageError(f"temperature must be a number, 0 or more, not {temperature!r}.")
+    for name, count in {"max_tokens": max_tokens, "lora": lora}.items():
+        if count is not None and (type(count) is not int or count < 1):
+            raise UsageError(f"{name} must be a whole number, 1 or more, not {count!r}.")
+
+    if base_url is not None:
+        if lora or freeze_prompt or device or dtype:
+            raise UsageError(
+                "lora, freeze_prompt, device and dtype are for local models. Drop base_url or them."
+            )
+        require_extra("api", "A model behind an API")
+        from harness_gym.policy.api import ApiPolicy
+
+        return ApiPolicy(os.fspath(model), base_url, api_key, temperature, max_tokens)
+
+    if api_key is not None:
+        raise UsageError("api_key needs a base_url, such as base_url='https://api.openai.com/v1'.")
+    require_extra("train", "A local model")
+    from harness_gym.policy.loading import load_model
+    from harness_gym.policy.local import LocalPolicy
+
+    loaded = load_model(os.fspath(model), lora, freeze_prompt, device, dtype, seed)
+    return LocalPolicy(loaded, 1.0 if temperature is None else temperature, max_tokens or 1024, seed)

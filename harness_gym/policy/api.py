@@ -1,0 +1,108 @@
+"""A model behind any OpenAI-compatible endpoint."""
+
+import json
+import os
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from harness_gym.console import plain
+from harness_gym.errors import InfraError, UsageError
+from harness_gym.messages import Observation, Reply, Usage, to_reply
+from harness_gym.policy.conversation import CONTEXT_OVERFLOW, well_formed
+
+_RETRIES = 4
+_TIMEOUT = openai.Timeout(3600, connect=10)
+# Servers agree on no code for this, so it is told from their words.
+_OVERFLOW = re.compile(
+    r"context[ _](length|window|size)|maximum model length|max_model_len|(prompt|input) is too long", re.I
+)
+
+
+class ApiPolicy:
+    def __init__(
+        self,
+        model: str,
+        base_url: str,
+        api_key: str | None,
+        temperature: float | None,
+        max_tokens: int | None,
+    ) -> None:
+        scheme, host = _scheme_and_host(base_url)
+        at_openai = (scheme, host) == ("https", "api.openai.com")
+        if at_openai and not (api_key := api_key or os.environ.get("OPENAI_API_KEY")):
+            raise UsageError("OpenAI needs a key. Set OPENAI_API_KEY, or pass api_key.")
+        self.name = model
+        self._host = host
+        self._client = openai.OpenAI(
+            base_url=base_url, api_key=api_key or "none", max_retries=_RETRIES, timeout=_TIMEOUT
+        )
+        if not at_openai:
+            # The client has read these from the environment, and they too are meant for OpenAI alone.
+            self._client.organization = self._client.project = None
+        limit = "max_completion_tokens" if at_openai else "max_tokens"
+        options = {"temperature": temperature, limit: max_tokens}
+        self._options: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+
+    def __call__(self, observation: Observation) -> Reply:
+        request = {"messages": observation["messages"], **self._options}
+        if observation["tools"]:
+            request["tools"] = observation["tools"]
+        try:
+            answer = self._client.chat.completions.with_raw_response.create(
+                model=self.name, **well_formed(request)
+            )
+        except openai.APIConnectionError as error:
+            raise InfraError(f"The model's server at {self._host} does not answer: {error}") from None
+        except openai.APIStatusError as error:
+            return self._refused(error.status_code, error.message)
+        try:
+            return _reply(json.loads(answer.text))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise InfraError(
+                f"{self._host} sent something that is not a chat completion: {plain(answer.text[:200])}"
+            ) from None
+
+    def __repr__(self) -> str:
+        return f"<ApiPolicy {self.name!r} at {self._host}>"
+
+    def _refused(self, status: int, message: str) -> Reply:
+        said = f"{self._host} said: {plain(message[:500])}"
+        if status in (400, 413, 422) and _OVERFLOW.search(message):
+            return to_reply(CONTEXT_OVERFLOW)
+        if status in (408, 409, 429) or status >= 500:
+            raise InfraError(f"The model's server still fails after {_RETRIES} retries. {said}")
+        if status in (401, 403):
+            raise UsageError(f"The server refused the key. Pass the right one as api_key. {said}")
+        if status == 404:
+            raise UsageError(
+                f"The server has no model {self.name!r}, or base_url is wrong: most end in /v1. {said}"
+            )
+        raise UsageError(f"The server refused the request. {said}")
+
+
+def _scheme_and_host(base_url: str) -> tuple[str, str]:
+    try:
+        url = urlsplit(str(base_url))
+        if url.scheme in ("http", "https") and url.hostname:
+            return url.scheme, url.hostname + (f":{url.port}" if url.port else "")
+    except ValueError:
+        pass
+    raise UsageError(f"base_url must look like 'http://localhost:8000/v1', not {base_url!r}.")
+
+
+def _reply(completion: dict[str, Any]) -> Reply:
+    choice, usage = completion["choices"][0], completion.get("usage") or {}
+    message = to_reply({"content": choice["message"].get("refusal"), **_filled(choice["message"])}).message
+    counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    return Reply(
+        message,
+        "length" if choice.get("finish_reason") == "length" else "stop",
+        None if None in counts else Usage(*map(int, counts)),  # type: ignore[arg-type]
+    )
+
+
+def _filled(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}

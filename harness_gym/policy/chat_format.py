@@ -1,0 +1,203 @@
+"""Between messages and a model's token ids."""
+
+import json
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, get_args
+
+from harness_gym.errors import UsageError
+from harness_gym.messages import Action, Message, Observation, Reply, Tool, call, to_reply
+from harness_gym.policy.conversation import spell_out_tools, to_turns, well_formed
+from harness_gym.wire.tool_syntax import Syntax, parse_reply
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_FOR_BASE_MODELS = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role + ':\\n' + m.content + eos_token + '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
+_LONGEST_MARK = 16
+
+
+class ChatFormat:
+    """A tokenizer's chat template and tool-call syntax, found by trying them.
+
+    A template that drops tools, or spells calls in a way that we do not parse, still marks the turns,
+    and tools are spelled out inside them in the built-in format.
+
+    Attributes:
+        syntax: How the model spells a call: "hermes" or "qwen_xml".
+        built_in: Whether tools are in the built-in format.
+        stop_ids: The tokens that end a reply.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        if not hasattr(tokenizer, "apply_chat_template"):
+            raise UsageError("ChatFormat takes a tokenizer, such as AutoTokenizer.from_pretrained(name).")
+        self.tokenizer = tokenizer
+        # Encoding sets flags on the tokenizer.
+        self._lock = threading.RLock()
+        added = tokenizer.added_tokens_decoder
+        self._control = {token.content for token in added.values() if token.content.strip()}
+        self.built_in, self._system_role = False, True
+        self._system_role = self._shows("rules-a", [_say("system", "rules-a"), _say("user", "hi")], [])
+        self.built_in = True
+        if not self._shows("words-a", [_say("user", "words-a")], []):
+            raise UsageError(
+                "This tokenizer's chat template does not render a message of plain text. "
+                "Use a text model, or set its chat_template to one that does."
+            )
+        self.stop_ids = self._find_stop_ids({id for id, token in added.items() if token.special})
+        self.built_in = False
+        own = self._find_syntax()
+        self.syntax: Syntax = own or "hermes"
+        self.built_in = own is None
+
+    def encode(self, observation: Observation) -> list[int]:
+        """The prompt, as a server would render it. No text in a message becomes a control token."""
+        return self._render(observation["messages"], observation["tools"], prompt=True)
+
+    def encode_reply(self, observation: Observation, action: Action) -> list[int]:
+        """What the model would have to sample, after `encode(observation)`, to give a teacher's reply."""
+        prompt = self.encode(observation)
+        ids = self._after(prompt, [*observation["messages"], to_reply(action).message], observation["tools"])
+        end = next((i for i, id in enumerate(ids) if id in self.stop_ids), None)
+        return [*ids, self.stop_ids[0]] if end is None else ids[: end + 1]
+
+    def decode(self, observation: Observation, sampled: Sequence[int]) -> Reply:
+        """Sampled ids as a reply. Unless they end in one of `stop_ids`, it counts as cut off."""
+        return self.decode_after(self.encode(observation), sampled, observation["tools"])
+
+    def decode_after(self, prompt: Sequence[int], sampled: Sequence[int], tools: Sequence[Tool]) -> Reply:
+        """As `decode`, for a prompt that is already encoded."""
+        ids = [int(id) for id in sampled]
+        stopped = bool(ids) and ids[-1] in self.stop_ids
+        text = self._text(ids[:-1] if stopped else ids)
+        message = parse_reply(text, self.syntax, tools, thinking=self._thinking(prompt))
+        return Reply(message, "stop" if stopped else "length")
+
+    def end_of_system_prompt(self) -> list[int] | None:
+        """Tokens that come between the system prompt and the user's first words, and at no other turn."""
+        openings = []
+        for rules, tool in (("Be brief.", _tool("look", "string")), ("Say 1", _tool("add", "integer"))):
+            a, b = (self._render([_say("system", rules), _say("user", text)], [tool]) for text in "ab")
+            openings.append(a[: _common(a, b)])
+        size = min(_common(openings[0][::-1], openings[1][::-1]), _LONGEST_MARK)
+        mark = openings[0][len(openings[0]) - size :]
+        later = self._render([*_PROBE, _say("assistant", "ok"), _say("user", "more")], _PROBE_TOOLS)
+        once = sum(later[i : i + size] == mark for i in range(len(later))) == 1
+        return mark if once and any(self._text([id]) in self._control for id in mark) else None
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool], prompt: bool = False) -> list[int]:
+        turns = to_turns(messages)
+        if self.built_in:
+            turns, tools = spell_out_tools(turns, tools, system_role=self._system_role), []
+        turns, tools = self._without_control_keys(well_formed([turns, tools]))
+        try:
+            with self._lock:
+                ids: Any = self.tokenizer.apply_chat_template(
+                    turns,
+                    tools=list(tools) or None,  # type: ignore[arg-type]
+                    chat_template=None if self.tokenizer.chat_template else _FOR_BASE_MODELS,
+                    add_generation_prompt=prompt,
+                    sanitize_control_tokens=True,
+                    return_dict=False,
+                    tokenizer_kwargs={"verbose": False},
+                )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise UsageError(f"The model's chat template cannot render this conversation: {error}") from error
+        return list(ids)
+
+    def _without_control_keys(self, value: Any) -> Any:
+        """transformers sanitizes values only, and the names of arguments are the policy's to choose."""
+        if isinstance(value, list):
+            return [self._without_control_keys(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        return {self._defused(key): self._without_control_keys(item) for key, item in value.items()}
+
+    def _defused(self, key: str) -> str:
+        return key if key.isidentifier() or not any(t in key for t in self._control) else "\u200b".join(key)
+
+    def _after(self, prompt: list[int], messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+        """The ids of the last message that follow the prompt."""
+        whole = self._render(messages, tools)
+        start = _common(prompt, whole)
+        # The prompt's last token may have merged with the reply's first, as "\n" and "\n" do.
+        owed = self._text(prompt[start:])
+        for end in range(start, min(start + len(owed), len(whole)) + 1):
+            if (text := self._text(whole[start:end])).startswith(owed):
+                return self._ids(text[len(owed) :]) + whole[end:]
+        # Some templates open <think> in the prompt, and leave it out of a finished turn.
+        other = self._render([*messages[:-1], _say("assistant", "\a")], tools)
+        rest = whole[min(start, _common(whole, other)) :]
+        unclosed = self._thinking(prompt) and "</think>" not in self._text(rest)
+        return self._ids("</think>") + rest if unclosed else rest
+
+    def _thinking(self, prompt: Sequence[int]) -> bool:
+        return self._text(prompt[-8:]).rstrip().endswith("<think>")
+
+    def _text(self, ids: Sequence[int]) -> str:
+        with self._lock:
+            return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def _ids(self, text: str) -> list[int]:
+        with self._lock:
+            return list(self.tokenizer.encode(text, add_special_tokens=False)) if text else []
+
+    def _shows(self, text: str, messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
+        try:
+            return text in self._text(self._render(messages, tools, prompt=True))
+        except UsageError:
+            return False
+
+    def _find_stop_ids(self, special: set[int]) -> list[int]:
+        """The control token that closes an assistant's turn, which need not be the tokenizer's EOS."""
+        a, b = (self._render([_say("user", "hi"), _say("assistant", text)], []) for text in "ab")
+        closing = [id for id in a[_common(a, b) :] if id in special][:1]
+        stop_ids = [
+            id for id in dict.fromkeys([*closing, self.tokenizer.eos_token_id]) if isinstance(id, int)
+        ]
+        if not stop_ids:
+            raise UsageError("Nothing would end this model's replies. Set the tokenizer's eos_token.")
+        return stop_ids
+
+    def _find_syntax(self) -> Syntax | None:
+        """The syntax that reads back what the template writes, if it shows all that a harness sends."""
+        if not all(self._shows(text, _PROBE, _PROBE_TOOLS) for text in ("rules-a", "does-b", "result-c")):
+            return None
+        asked: Observation = {"messages": _PROBE[:2], "tools": _PROBE_TOOLS}
+        try:
+            prompt, sampled = self.encode(asked), self.encode_reply(asked, _PROBE[2])
+        except UsageError:
+            return None
+        syntax: Syntax
+        for syntax in get_args(Syntax):
+            message = parse_reply(self._text(sampled), syntax, _PROBE_TOOLS, thinking=self._thinking(prompt))
+            if [json.loads(c["function"]["arguments"]) for c in message.get("tool_calls", [])] == [{"x": 7}]:
+                return syntax
+        return None
+
+
+def _common(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _say(role: str, text: str) -> Message:
+    return {"role": role, "content": text}
+
+
+def _tool(name: str, type: str) -> Tool:
+    parameters = {"type": "object", "properties": {"x": {"type": type, "description": name}}}
+    return {"type": "function", "function": {"name": name, "description": "does-b", "parameters": parameters}}
+
+
+_PROBE_TOOLS = [_tool("probe", "integer")]
+_PROBE_CALL = call("probe", x=7)
+_PROBE: list[Message] = [
+    _say("system", "rules-a"),
+    _say("user", "hi"),
+    _PROBE_CALL,
+    {"role": "tool", "content": "result-c", "tool_call_id": _PROBE_CALL["tool_calls"][0]["id"]},
+]

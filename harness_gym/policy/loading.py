@@ -1,0 +1,129 @@
+"""From a name or a folder to a `Model`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from harness_gym.console import console, plain
+from harness_gym.errors import HarnessGymError, SetupError, UsageError, unknown
+from harness_gym.policy import attention
+from harness_gym.policy.chat_format import ChatFormat
+from harness_gym.policy.model import Model
+
+# Packing any other type could be wrong without a sign, so each of these is tested against plain passes.
+PACKED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def load_model(
+    name: str, lora: int | None, freeze_prompt: bool, device: str | None, dtype: str | None, seed: int
+) -> Model:
+    where = _device(device)
+    has_bf16 = where.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = dtype or ("bfloat16" if has_bf16 else "float32")
+    if dtype not in _DTYPES:
+        raise unknown("dtype", dtype, _DTYPES)
+    source = _located(name)
+    with _explained(name):
+        saved: Any = PeftConfig.from_pretrained(source) if find_adapter_config_file(source) else None
+        base = saved.base_model_name_or_path if saved else source
+        invocation = getattr(saved, "alora_invocation_tokens", None)
+        if saved and (lora not in (None, getattr(saved, "r", None)) or (freeze_prompt and not invocation)):
+            raise UsageError(f"{name} has an adapter of its own. Load it without lora and freeze_prompt.")
+        if freeze_prompt and not (lora or saved):
+            raise UsageError("freeze_prompt is about an adapter. Pass lora=16 too.")
+
+        config = AutoConfig.from_pretrained(base)
+        packs = where.type in attention.DEVICES and _safe_to_pack(config)
+        own_tokenizer = Path(source, "tokenizer_config.json").exists()
+        format = ChatFormat(AutoTokenizer.from_pretrained(source if own_tokenizer else base))
+        if freeze_prompt and not saved:
+            invocation = format.end_of_system_prompt()
+        if (freeze_prompt or invocation) and not (packs and invocation):
+            lack = "template marks no end of the system prompt" if packs else "attention cannot be packed"
+            raise UsageError(f"The prompt of {name} cannot be frozen, since its {lack}. Use a plain LoRA.")
+
+        network: Any = AutoModelForCausalLM.from_pretrained(
+            base, dtype=_DTYPES[dtype], attn_implementation=attention.NAME if packs else None
+        )
+        adapter: Any = None
+        if saved:
+            # We switch the adapter off for the frozen tokens, which is far cheaper than PEFT's masks.
+            saved.alora_invocation_tokens = None
+            adapter = PeftModel.from_pretrained(network, source, config=saved, is_trainable=True)
+        elif lora:
+            new = LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear", task_type="CAUSAL_LM")
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                adapter = get_peft_model(network, new)
+        # Always in eval mode: with dropout, the trainer would not see the sampler's distribution.
+        network.to(where).eval()
+
+    declared = network.generation_config.eos_token_id
+    declared = [declared] if isinstance(declared, int) else declared or []
+    format.stop_ids = list(dict.fromkeys([*format.stop_ids, *declared]))
+    return Model(name, network, adapter, invocation, format)
+
+
+def _safe_to_pack(config: Any) -> bool:
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    return (
+        config.model_type in PACKED_TYPES
+        and getattr(config, "sliding_window", None) is None
+        # The other kinds of RoPE change with the length of the pass.
+        and rope in ("default", "linear", "llama3", "yarn")
+    )
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except (RuntimeError, TypeError):
+        raise unknown("device", name, ["cpu", "cuda", "cuda:0"]) from None
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError):
+        raise SetupError(f"torch finds no device {name!r} on this machine. Pass device='cpu'.") from None
+    return device
+
+
+def _located(name: str) -> str:
+    """A folder by its full path, which a saved adapter then finds from any working directory."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not any((path / config).exists() for config in ("config.json", "adapter_config.json")):
+            hint = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
+            raise UsageError(f"{name} holds no model: it has no config.json or adapter_config.json.{hint}")
+        return str(path.resolve())
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UsageError(f"There is no folder {name}. Pass a model's folder, or its name on Hugging Face.")
+    return name
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    quiet = logging.is_progress_bar_enabled() and not console.is_terminal
+    if quiet:
+        logging.disable_progress_bar()
+    try:
+        yield
+    except HarnessGymError:
+        raise
+    except torch.OutOfMemoryError:
+        raise SetupError(f"{name} does not fit in the GPU's memory. Choose a smaller model.") from None
+    except Exception as error:  # The hub, safetensors, tokenizers and PEFT share no base class.
+        raise UsageError(
+            f"Cannot load the model {name!r}. Check its name or files, and that Hugging Face can be reached; "
+            f"for a model behind an API, pass base_url. The cause: {plain(str(error))[:500]}"
+        ) from error
+    finally:
+        if quiet:
+            logging.enable_progress_bar()

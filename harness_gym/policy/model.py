@@ -1,0 +1,116 @@
+"""A language model with its adapter, as the sampler and the trainer run it."""
+
+import copy
+import secrets
+import shutil
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from peft import PeftModel
+from torch import Tensor
+
+from harness_gym.errors import UsageError
+from harness_gym.policy import attention
+from harness_gym.policy.chat_format import ChatFormat
+
+Ids: TypeAlias = NDArray[np.int32]
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    """`network` holds the adapter's layers, if there is one. `invocation` marks where it starts to act."""
+
+    name: str
+    network: Any
+    adapter: PeftModel | None
+    invocation: list[int] | None
+    format: ChatFormat
+    version: int = 0
+
+    @property
+    def packs(self) -> bool:
+        """Whether one pass can hold a tree of sequences."""
+        return bool(self.network.config._attn_implementation == attention.NAME)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.network.device)
+
+    @property
+    def context_window(self) -> int:
+        return int(getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or 2**20)
+
+    def trainable(self) -> dict[str, Tensor]:
+        if self.adapter is None:
+            raise UsageError("This policy has no adapter to train. Load it with load_policy(model, lora=16).")
+        return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+
+    def frozen_length(self, prompt: Ids) -> int:
+        """How many of a prompt's tokens come before the adapter acts: all, if it never does. PEFT's rule."""
+        if not self.invocation:
+            return 0
+        size = len(self.invocation)
+        starts = np.flatnonzero(prompt == self.invocation[0])[::-1].tolist()
+        return next((i for i in starts if prompt[i : i + size].tolist() == self.invocation), len(prompt))
+
+    def adapted(self, active: bool) -> AbstractContextManager[object]:
+        return nullcontext() if active or self.adapter is None else self.adapter.disable_adapter()
+
+    def forward(
+        self, ids: NDArray[Any], positions: NDArray[Any], layout: attention.Layout, rows: NDArray[Any]
+    ) -> tuple[Tensor, Tensor]:
+        """The logits and last hidden states of `rows`. Unless the model packs, `ids` is one sequence."""
+        hidden: list[Tensor] = []
+
+        def keep_rows(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
+            hidden.append(inputs[0][:, self.tensor(rows)])
+            return hidden[0]
+
+        tree = {"position_ids": self.tensor(positions)[None], "layout": layout} if self.packs else {}
+        # A hook, so that whatever a model does to its logits afterwards still happens.
+        with self.network.get_output_embeddings().register_forward_pre_hook(keep_rows):
+            logits = self.network(input_ids=self.tensor(ids)[None], use_cache=False, **tree).logits
+        return logits[0].float(), hidden[0][0].float()
+
+    def tensor(self, integers: NDArray[Any]) -> Tensor:
+        return torch.tensor(integers, dtype=torch.long, device=self.device)
+
+    def empty_store(self, tokens: int) -> Tensor:
+        """Room for the keys and values of so many tokens."""
+        config = self.network.config
+        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        shape = config.num_hidden_layers, 2, config.num_key_value_heads, tokens, dim
+        return torch.empty(shape, dtype=self.network.dtype, device=self.device)
+
+    def save(self, folder: Path) -> None:
+        """Write a Hugging Face folder. Its config comes last, so that a half-written one does not load."""
+        config = "adapter_config.json" if self.adapter else "config.json"
+        other = "config.json" if self.adapter else "adapter_config.json"
+        if (folder / other).exists():
+            raise UsageError(f"{folder} holds another kind of model. Save to a new folder.")
+        partial = folder / f".{secrets.token_hex(4)}.partial"
+        try:
+            partial.mkdir(parents=True)
+            self._write(partial)
+            for file in sorted(partial.iterdir(), key=lambda file: file.name == config):
+                file.replace(folder / file.name)
+        except OSError as error:
+            raise UsageError(f"Cannot save the model in {folder}: {error.strerror or error}.") from None
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _write(self, folder: Path) -> None:
+        self.format.tokenizer.save_pretrained(folder)
+        if self.adapter is None:
+            self.network.save_pretrained(folder)
+            return
+        self.adapter.save_pretrained(str(folder), save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)
+        config: Any = copy.copy(self.adapter.peft_config["default"])
+        config.alora_invocation_tokens, config.inference_mode = self.invocation, True
+        config.save_pretrained(folder)

@@ -1,0 +1,78 @@
+"""The one thread that runs the model for all callers."""
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from harness_gym.errors import HarnessGymError
+from harness_gym.messages import Tokens
+from harness_gym.policy.decoding import BatchDecoder, Decoder, Request
+from harness_gym.policy.model import Model
+
+_MAX_BATCH = 64
+
+
+class Sampler:
+    """The thread lives only while there is work, so there is nothing to close."""
+
+    def __init__(self, model: Model, seed: int) -> None:
+        self.decoder = (BatchDecoder if model.packs else Decoder)(model, seed)
+        self._model_lock = threading.RLock()
+        self._queue_lock = threading.Lock()
+        self._waiting: deque[Request] = deque()
+        self._thread: threading.Thread | None = None
+        self._exiting = False
+
+    def sample(self, request: Request) -> Tokens:
+        with self._queue_lock:
+            self._waiting.append(request)
+            if self._thread is None and not self._exiting:
+                self._thread = threading.Thread(target=self._work, name="harness-gym-sampler", daemon=True)
+                atexit.register(self._stop)
+                self._thread.start()
+        return request.result.result()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Wait for the replies under way, and hold back new ones."""
+        with self._model_lock:
+            yield
+
+    def _work(self) -> None:
+        while True:
+            with self._model_lock, torch.no_grad():
+                self._serve()
+            with self._queue_lock:
+                if self._exiting or not self._waiting:
+                    self._thread = None
+                    atexit.unregister(self._stop)
+                    return
+
+    def _serve(self) -> None:
+        started: list[Request] = []
+        try:
+            while (self._waiting or len(self.decoder)) and not self._exiting:
+                # Prompts go first, so that each step of decoding serves as many replies as it can.
+                if self._waiting and len(self.decoder) < _MAX_BATCH:
+                    started = [request for request in started if not request.result.done()]
+                    started.append(self._waiting.popleft())
+                    self.decoder.start(started[-1])
+                else:
+                    self.decoder.step()
+        except Exception as error:
+            self.decoder.reset()
+            if isinstance(error, torch.OutOfMemoryError):
+                error = HarnessGymError("The GPU ran out of memory while sampling. Use fewer envs.")
+            for request in started:
+                if not request.result.done():
+                    request.result.set_exception(error)
+
+    def _stop(self) -> None:
+        """A thread that is inside torch when the interpreter ends aborts the process."""
+        self._exiting = True
+        if thread := self._thread:
+            thread.join()

@@ -1,0 +1,233 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import harness_gym as hg
+from harness_gym.errors import SetupError, UsageError
+from harness_gym.policy.decoding import Request
+from harness_gym.policy.loading import PACKED_TYPES
+from tests.policy import tiny
+from tests.policy.tiny import DEVICES, KINDS, ask
+
+# They share a system prompt or not, extend one another, repeat, and rewrite their history.
+OBSERVATIONS = [
+    ask("Write a."),
+    ask("Write b."),
+    ask("Write a."),
+    ask("Write a.", "Which?", "The first."),
+    ask("Write a.", "Done.", "Thanks." * 60),
+    ask("Write a.", system="Be thorough."),
+    ask("Summarise.", tools=[]),
+]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("llama"))
+
+
+def sample_together(policy, observations=OBSERVATIONS):
+    with ThreadPoolExecutor(len(observations)) as threads:
+        return list(threads.map(policy, observations))
+
+
+def assert_sampled_from(reference, replies):
+    for reply in replies:
+        expected = tiny.plain_logprobs(reference, reply.tokens).detach().cpu()
+        np.testing.assert_allclose(reply.tokens.logprobs, expected, atol=2e-4)
+
+
+def record_passes(policy):
+    """The number of tokens in each forward pass from now on."""
+    sizes = []
+    embeddings = policy.model.network.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
+    return sizes
+
+
+def test_every_packed_type_is_tested():
+    assert {model_type for model_type, _, packs in KINDS.values() if packs} == set(PACKED_TYPES)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_logprobs_are_those_of_plain_peft(tmp_path, kind, device):
+    base = tiny.make_model(tmp_path / "base", kind)
+    policy = tiny.load(base, device, temperature=0.7)
+    assert policy.model.packs == KINDS[kind][2]
+    assert_sampled_from(tiny.plain_peft(policy, base, tmp_path / "saved"), sample_together(policy))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("freeze_prompt", [False, True])
+def test_the_cache_is_right_across_updates(llama, tmp_path, freeze_prompt, device):
+    policy = tiny.load(llama, device, freeze_prompt=freeze_prompt)
+    for _ in range(2):
+        replies = sample_together(policy) + sample_together(policy)
+        assert_sampled_from(tiny.plain_peft(policy, llama, tmp_path), replies)
+        tiny.perturb(policy)
+
+
+def test_long_prompts_and_replies_cross_chunks(llama, tmp_path):
+    policy = tiny.load(llama, max_tokens=300)
+    policy.model.format.stop_ids = [-1]
+    replies = sample_together(policy, [ask("long " * 900), ask("short")])
+    assert [len(reply.tokens.sampled) for reply in replies] == [300, 300]
+    assert_sampled_from(tiny.plain_peft(policy, llama, tmp_path), replies)
+
+
+def test_a_cache_that_holds_nothing_changes_nothing(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("harness_gym.policy.decoding._CPU_CACHE_BYTES", 1)
+    policy = tiny.load(llama, freeze_prompt=True)
+    assert_sampled_from(tiny.plain_peft(policy, llama, tmp_path), sample_together(policy))
+
+
+def test_a_shared_prefix_and_an_earlier_reply_are_computed_once(llama):
+    policy = tiny.load(llama)
+    first = policy(ask("Write a.")).tokens
+    passes = record_passes(policy)
+    policy.sampler.sample(
+        Request(np.concatenate([first.prompt, first.sampled, [5, 6]], dtype=np.int32), 1, 1.0)
+    )
+    assert passes == [3]
+    policy(ask("Write b."))
+    assert passes[1] < 20
+
+
+@pytest.mark.parametrize(("freeze_prompt", "recomputed"), [(False, True), (True, False)])
+def test_only_a_frozen_prompt_outlives_an_update(llama, freeze_prompt, recomputed):
+    policy = tiny.load(llama, freeze_prompt=freeze_prompt)
+    prompt = policy(ask("Write a.")).tokens.prompt
+    tiny.perturb(policy)
+    passes = record_passes(policy)
+    policy(ask("Write a."))
+    assert passes[0] == len(prompt) if recomputed else passes[0] < 50
+
+
+def test_concurrent_calls_decode_in_one_batch(llama):
+    policy = tiny.load(llama, max_tokens=50)
+    policy.model.format.stop_ids = [-1]
+    passes = record_passes(policy)
+    sample_together(policy, [ask(f"Task {i}") for i in range(8)])
+    assert len(passes) < 8 * 50 / 3
+
+
+def test_tokens_are_drawn_as_often_as_their_logprobs_say(llama):
+    decoder = tiny.load(llama).sampler.decoder
+    requests = [Request(np.zeros(1, np.int32), 1, 0.5) for _ in range(4000)]
+    decoder._choose(requests, torch.tensor([[0.0, 1.0, -torch.inf, 0.5]]).repeat(4000, 1))
+    expected = torch.tensor([0.0, 2.0, -torch.inf, 1.0]).softmax(0).numpy()
+    drawn = [request.sampled[0] for request in requests]
+    np.testing.assert_allclose(np.bincount(drawn) / 4000, expected, atol=0.025)
+    np.testing.assert_allclose(
+        np.exp([request.logprobs[0] for request in requests]), expected[drawn], rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_greedy_is_what_generate_gives(llama, tmp_path, device):
+    policy = tiny.load(llama, device)
+    tokens = policy.greedy()(ask("Write a.")).tokens
+    prompt = torch.tensor(tokens.prompt, device=device).long()[None]
+    generated = tiny.plain_peft(policy, llama, tmp_path).generate(input_ids=prompt, max_new_tokens=8)
+    assert tokens.sampled.tolist() == generated[0, prompt.shape[1] :].tolist()
+    assert (tokens.temperature, policy.temperature) == (0, 1)
+
+
+def test_a_models_own_sampling_defaults_are_ignored(tmp_path):
+    base = tiny.make_model(tmp_path / "base", "sliding_window")
+    defaults = {"do_sample": True, "top_k": 2, "repetition_penalty": 5.0}
+    (base / "generation_config.json").write_text(json.dumps(defaults))
+    policy = tiny.load(base)
+    assert_sampled_from(tiny.plain_peft(policy, base, tmp_path / "saved"), sample_together(policy))
+
+
+def test_prompt_and_reply_fit_the_context(tmp_path):
+    policy = hg.load_policy(tiny.make_model(tmp_path, max_position_embeddings=64), device="cpu")
+    policy.model.format.stop_ids = [-1]
+    cut = policy(ask("hi", tools=[]))
+    assert cut.finish_reason == "length"
+    assert cut.usage.prompt_tokens + cut.usage.completion_tokens == 64
+    full = policy(ask("hi" * 40, tools=[]))
+    assert (full.finish_reason, full.tokens) == ("context_overflow", None)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": 4}, {"lora": 4, "freeze_prompt": True}])
+def test_a_saved_policy_loads_from_anywhere(llama, tmp_path, monkeypatch, options):
+    monkeypatch.chdir(llama.parent)
+    policy = hg.load_policy(llama.name, max_tokens=8, device="cpu", **options)
+    if options:
+        tiny.perturb(policy)
+    policy.save(tmp_path / "saved")
+    monkeypatch.chdir(tmp_path)
+    again = hg.load_policy("saved", max_tokens=8, device="cpu")
+    assert again(ask("Write a.")).tokens == policy(ask("Write a.")).tokens
+
+
+def test_a_failure_reaches_every_caller_and_the_next_call_works(llama):
+    policy = tiny.load(llama)
+    head = policy.model.network.get_output_embeddings()
+    with (
+        head.register_forward_hook(lambda _, __, logits: logits * torch.nan),
+        ThreadPoolExecutor(4) as threads,
+    ):
+        errors = [threads.submit(policy, ask(str(i))).exception() for i in range(4)]
+    assert all("not finite" in str(error) for error in errors)
+    assert policy(ask("again")).tokens is not None
+
+
+def test_the_process_ends_cleanly_in_mid_reply(llama):
+    script = f"""
+import threading, time, harness_gym as hg
+policy = hg.load_policy({str(llama)!r}, max_tokens=8000, device="cpu")
+policy.model.format.stop_ids = [-1]
+asked = {{"messages": [{{"role": "user", "content": "hi"}}], "tools": []}}
+threading.Thread(target=policy, args=[asked], daemon=True).start()
+time.sleep(0.3)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lora": 0}, "lora must be"),
+        ({"lora": True}, "lora must be"),
+        ({"max_tokens": 1.5}, "max_tokens must be"),
+        ({"temperature": float("nan")}, "temperature must be"),
+        ({"freeze_prompt": True}, "Pass lora"),
+        ({"dtype": "bf16"}, "bfloat16"),
+        ({"device": "gpu"}, "Unknown device"),
+        ({"api_key": "made-up"}, "needs a base_url"),
+    ],
+)
+def test_bad_options(llama, options, message):
+    with pytest.raises(UsageError, match=message):
+        hg.load_policy(llama, **options)
+
+
+def test_bad_folders(llama, tmp_path):
+    with pytest.raises(UsageError, match="no folder"):
+        hg.load_policy(tmp_path / "missing")
+    with pytest.raises(UsageError, match="holds no model"):
+        hg.load_policy(tmp_path)
+    broken = tiny.make_model(tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(UsageError, match="Cannot load"):
+        hg.load_policy(broken)
+    with pytest.raises(UsageError, match="cannot be frozen"):
+        hg.load_policy(tiny.make_model(tmp_path / "window", "sliding_window"), lora=4, freeze_prompt=True)
+    with pytest.raises(SetupError, match="no device"):
+        hg.load_policy(llama, device="cuda:99")
+    policy = tiny.load(llama)
+    with pytest.raises(UsageError, match="another kind of model"):
+        policy.save(llama)
+    policy.save(tmp_path / "saved")
+    with pytest.raises(UsageError, match="adapter of its own"):
+        hg.load_policy(tmp_path / "saved", lora=8)

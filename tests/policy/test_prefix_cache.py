@@ -1,0 +1,55 @@
+import numpy as np
+import torch
+
+from harness_gym.policy.prefix_cache import PrefixCache, common_length
+
+
+def store_of(ids):
+    """Four bytes a token, which depend on all the tokens before it."""
+    return torch.tensor(np.cumsum((ids + 1) * np.arange(1, len(ids) + 1)), dtype=torch.int32).view(
+        1, 1, 1, -1, 1
+    )
+
+
+def known(cache, ids):
+    return [value for store in cache.lookup(np.array(ids)) for value in store.flatten().tolist()]
+
+
+def add(cache, ids):
+    cache.insert(np.array(ids), store_of(np.array(ids)))
+    cache.trim()
+
+
+def test_lookup_gives_the_longest_stored_prefix():
+    random, cache, stored = np.random.default_rng(0), PrefixCache(10**6), []
+    for _ in range(300):
+        ids = random.integers(2, size=random.integers(1, 14))
+        longest = max((common_length(ids, other) for other in stored), default=0)
+        assert known(cache, ids) == store_of(ids).flatten().tolist()[:longest]
+        add(cache, ids)
+        stored.append(ids)
+
+
+def test_it_stays_within_its_size_and_right():
+    random, cache = np.random.default_rng(1), PrefixCache(4 * 20)
+    for _ in range(300):
+        ids = random.integers(2, size=random.integers(1, 30))
+        found = known(cache, ids)
+        assert found == store_of(ids).flatten().tolist()[: len(found)]
+        add(cache, ids)
+        assert sum(node.store.untyped_storage().nbytes() for _, node in cache._nodes()) <= 4 * 20
+
+
+def test_the_least_recently_used_branch_goes_first():
+    cache = PrefixCache(4 * 7)
+    add(cache, [0, 0, 1, 1])
+    add(cache, [0, 0, 2, 2])
+    known(cache, [0, 0, 1, 1])
+    add(cache, [0, 0, 3, 3])
+    assert [len(known(cache, [0, 0, i, i])) for i in (1, 2, 3)] == [4, 2, 4]
+
+
+def test_a_tail_whose_beginning_is_gone_is_not_stored():
+    cache = PrefixCache(100)
+    cache.insert(np.array([1, 2, 3]), store_of(np.array([3])))
+    assert known(cache, [1, 2, 3]) == known(cache, [3]) == []

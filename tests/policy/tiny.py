@@ -1,0 +1,120 @@
+"""Tiny random models and hand-written templates, so that no test downloads anything."""
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import harness_gym as hg
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+
+PLAIN = (
+    "{% for m in messages %}{{ '<|start|>' + m.role + '\n' + m.content + '<|end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"
+)
+
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# Name: model type, what differs from the common config, and whether it packs.
+KINDS = {
+    "llama": ("llama", {}, True),
+    "mistral": ("mistral", {"sliding_window": None}, True),
+    "qwen2": ("qwen2", {}, True),
+    "qwen3": ("qwen3", {}, True),
+    "qwen3_moe": ("qwen3_moe", _EXPERTS, True),
+    "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, True),
+    "sliding_window": ("mistral", {"sliding_window": 8}, False),
+    "capped_logits": ("gemma2", {"final_logit_softcapping": 1.0, "sliding_window": 8}, False),
+    "recurrent": ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+}
+
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "write",
+            "description": "Write a file.",
+            "parameters": {
+                "type": "object",
+                "properties": {"path": {"type": "string"}, "mode": {"type": "integer"}},
+            },
+        },
+    }
+]
+
+
+def make_tokenizer(template=PLAIN):
+    """A token for each byte, and one for two newlines, which real tokenizers merge too."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
+    core = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, [("Ċ", "Ċ")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|start|>", "<|end|>", "<|eos|>"])
+    core.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|eos|>", chat_template=template)
+
+
+def make_model(folder, kind="llama", **changes):
+    model_type, differences, _ = KINDS[kind]
+    tokenizer = make_tokenizer()
+    common = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 8192,
+        # Large, so that a token that is wrongly seen or missed shows in the log-probabilities.
+        "initializer_range": 0.2,
+        "bos_token_id": None,
+        "pad_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **{**common, **differences, **changes})
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def load(folder, device="cpu", **options):
+    """A policy whose adapter already does something, unlike a new one."""
+    policy = hg.load_policy(
+        folder, **{"lora": 4, "max_tokens": 8, "dtype": "float32", **options}, device=device
+    )
+    perturb(policy)
+    return policy
+
+
+def perturb(policy):
+    generator = torch.Generator().manual_seed(policy.version)
+    with policy.updating(), torch.no_grad():
+        for weight in policy.model.trainable().values():
+            weight += 0.05 * torch.randn(weight.shape, generator=generator).to(weight.device)
+
+
+def plain_peft(policy, base, folder):
+    """The same weights, as someone without harness-gym would load them."""
+    policy.save(folder)
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder, is_trainable=True)
+    return model.to(policy.model.device).eval()
+
+
+def plain_logprobs(model, tokens):
+    ids = torch.tensor(np.concatenate([tokens.prompt, tokens.sampled]), device=model.device).long()
+    logits = model(input_ids=ids[None]).logits[0, len(tokens.prompt) - 1 : -1]
+    logprobs = (logits / tokens.temperature).log_softmax(-1)
+    return logprobs.gather(1, ids[len(tokens.prompt) :, None])[:, 0]
+
+
+def ask(*turns, system="Be brief.", tools=TOOLS):
+    """An observation in which the user and the assistant take turns."""
+    said = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+    return {"messages": [{"role": "system", "content": system}, *said], "tools": tools}
