@@ -1,0 +1,34 @@
+"""`harness-gym train`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness_gym.console import plain
+
+
+def train(
+    config: Annotated[Path, typer.Argument(help="A TOML file, such as examples/demo.toml.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(help="Settings to change, such as ppo.episodes=64 out=runs/b.")
+    ] = None,
+) -> None:
+    """Score a model, train it with SFT and PPO, and score it after each. Run it again to resume."""
+    from harness_gym.train.config import load_config
+    from harness_gym.train.stages import run
+
+    settings = load_config(config, overrides or [])
+    scores = run(settings)
+
+    profile = f" ({settings.env.profile})" if settings.env.profile else ""
+    print(plain(f"\n{settings.model.name} in {settings.env.id}{profile}, greedy, on {settings.tasks.test}\n"))
+    print(f"{'':14}{'tasks':>6}{'solved':>8}{'success':>9}   95% interval")
+    for score in scores:
+        low, high = score.interval()
+        rate = score.solved / score.count
+        invalid = f"   ({score.invalid} invalid left out)" if score.invalid else ""
+        print(
+            f"{score.stage:14}{score.count:6}{score.solved:8}{rate:9.0%}   {low:.0%} to {high:.0%}{invalid}"
+        )
+    print(plain(f"\nThe model is in {Path(settings.out) / 'model'}"))

@@ -1,0 +1,113 @@
+"""The TOML file that `harness-gym train` reads."""
+
+import codecs
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from harness_gym.console import plain
+from harness_gym.errors import UsageError
+from harness_gym.train.settings import Count, Positive, PPOSettings, Seed, Settings, SFTSettings
+
+_MAX_BYTES = 1 << 20
+
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+class ModelTable(Settings):
+    name: Text
+    lora: Count = 16
+    freeze_prompt: bool = False
+    temperature: Positive = 1.0
+    max_tokens: Count = 1024
+    device: Text | None = None
+    dtype: Literal["float32", "bfloat16"] | None = None
+
+
+class EnvTable(Settings):
+    """What is left out takes the env's own default."""
+
+    id: Text
+    num_envs: Count = 8
+    max_steps: Count | None = None
+    time_limit: Positive | None = None
+    sandbox: Text | None = None
+    profile: Text | None = None
+    context_window: Count | None = None
+    config: dict[str, Any] | None = None
+
+
+class TasksTable(Settings):
+    train: Text
+    test: Text
+    test_count: Count | None = None
+
+
+class SFTTable(SFTSettings):
+    episodes: Count
+    epochs: Count = 1
+
+
+class PPOTable(PPOSettings):
+    episodes: Count
+
+
+class Config(Settings):
+    out: Text
+    seed: Seed = 0
+    model: ModelTable
+    env: EnvTable
+    tasks: TasksTable
+    sft: SFTTable | None = None
+    ppo: PPOTable | None = None
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Each override is `table.key=value`. A value that is not TOML is taken as text."""
+    values = _read(path)
+    for override in overrides:
+        _apply(override, values)
+    config = Config.checked(values)
+    if config.sft is None and config.ppo is None:
+        raise UsageError(f"{path} trains nothing. Add an [sft] table, a [ppo] table, or both.")
+    return config
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(data) > _MAX_BYTES:
+        raise UsageError(f"{path} is over 1 MB, so it is no config. Pass a TOML file.")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {plain(str(error))}.") from None
+
+
+def _apply(override: str, values: dict[str, Any]) -> None:
+    name, equals, text = override.partition("=")
+    *tables, key = name.strip().split(".")
+    if not equals or not all([*tables, key]):
+        raise UsageError(f"An override looks like ppo.episodes=64, not {override!r}.")
+    for table in tables:
+        values = values.setdefault(table, {})
+        if not isinstance(values, dict):
+            raise UsageError(f"Cannot set {name!r}, since {table!r} is not a table.")
+    try:
+        values[key] = text if isinstance(values.get(key), str) and text[:1] not in "\"'" else _value(text)
+    except (ValueError, RecursionError):
+        values[key] = text
+
+
+def _value(text: str) -> Any:
+    return tomllib.loads(f"value = {text}")["value"]

@@ -1,0 +1,108 @@
+"""Calls become trees of tokens, in which whatever they share is computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness_gym.messages import Tokens
+from harness_gym.policy.attention import Block
+from harness_gym.policy.model import Ids
+from harness_gym.policy.prefix_cache import common_length
+
+
+@dataclass(frozen=True)
+class Tree:
+    """One forward pass: `ids` in depth-first order, after the `frozen` prefix, which is not computed.
+
+    Row `rows[i]` predicts sampled token `targets[i]`, counting through all the calls that were packed.
+    """
+
+    frozen: Ids
+    ids: Ids
+    positions: NDArray[np.int64]
+    blocks: list[Block]
+    rows: NDArray[np.int64]
+    targets: NDArray[np.int64]
+
+
+class _Chain(NamedTuple):
+    """A path from root to leaf, and the sampled tokens that are counted on it."""
+
+    ids: Ids
+    frozen: int
+    depths: list[NDArray[np.int64]]
+    targets: list[NDArray[np.int64]]
+
+
+def pack(calls: Sequence[Tokens], frozen: Sequence[int], budget: int) -> Iterator[Tree]:
+    """Trees of at most `budget` tokens; a longer chain gets a tree of its own.
+
+    `frozen` is the length of each call's frozen prefix. Each sampled token is in exactly one tree.
+    """
+    chains: list[_Chain] = []
+    shared: list[int] = []
+    size = 0
+    for chain in _chains(calls, frozen):
+        common = _shared(chains[-1], chain) if chains else -1
+        if common < 0 or size + len(chain.ids) - common > budget:
+            if chains:
+                yield _tree(chains, shared)
+            chains, shared, size, common = [], [], 0, chain.frozen
+        chains.append(chain)
+        shared.append(common)
+        size += len(chain.ids) - common
+    if chains:
+        yield _tree(chains, shared)
+
+
+def _chains(calls: Sequence[Tokens], frozen: Sequence[int]) -> list[_Chain]:
+    """The leaves in depth-first order. A call that another one extends is counted on that one's chain."""
+    each, first = [], 0
+    for call, length in zip(calls, frozen, strict=True):
+        ids = np.concatenate([call.prompt, call.sampled[:-1]], dtype=np.int32)
+        steps = np.arange(len(call.sampled))
+        each.append(_Chain(ids, length, [len(call.prompt) - 1 + steps], [first + steps]))
+        first += len(steps)
+    leaves: list[_Chain] = []
+    for chain in sorted(each, key=lambda chain: (chain.frozen, chain.ids.tobytes())):
+        if leaves and _shared(leaves[-1], chain) == len(leaves[-1].ids):
+            extended = leaves.pop()
+            chain.depths.extend(extended.depths)
+            chain.targets.extend(extended.targets)
+        leaves.append(chain)
+    return leaves
+
+
+def _shared(a: _Chain, b: _Chain) -> int:
+    """How many tokens two chains share, or -1 if their frozen prefixes differ."""
+    common = common_length(a.ids, b.ids)
+    return common if a.frozen == b.frozen <= common else -1
+
+
+def _tree(chains: Sequence[_Chain], shared: Sequence[int]) -> Tree:
+    """Each chain adds one run of rows: what it does not share with the chain before it."""
+    runs = [chain.ids[common:] for chain, common in zip(chains, shared, strict=True)]
+    starts = np.cumsum([0, *map(len, runs)]).tolist()
+    row_at_depth = np.zeros(max(len(chain.ids) for chain in chains), np.int64)
+    blocks, rows, positions = [], [], []
+    for i, chain in enumerate(chains):
+        row_at_depth[shared[i] : len(chain.ids)] = np.arange(starts[i], starts[i + 1])
+        rows.append(row_at_depth[np.concatenate(chain.depths)])
+        positions.append(np.arange(shared[i], len(chain.ids)))
+        run = slice(starts[i], starts[i + 1])
+        blocks.append(Block(run, run, causal=True))
+        # Later runs see ever less of this one. Those that see as much share a block.
+        first = i + 1
+        while first < len(chains) and shared[first] > shared[i]:
+            last = next((j for j in range(first, len(chains)) if shared[j] < shared[first]), len(chains))
+            seen = slice(starts[i], starts[i] + shared[first] - shared[i])
+            blocks.append(Block(slice(starts[first], starts[last]), seen))
+            first = last
+    targets = np.concatenate([targets for chain in chains for targets in chain.targets])
+    frozen = chains[0].ids[: chains[0].frozen]
+    return Tree(
+        frozen, np.concatenate(runs), np.concatenate(positions), blocks, np.concatenate(rows), targets
+    )

@@ -1,0 +1,182 @@
+"""Proximal policy optimisation. An action is a sampled token, and an episode's calls are its turns."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness_gym.console import console, progress
+from harness_gym.episodes.episode import Episode
+from harness_gym.errors import HarnessGymError, InfraError, UsageError
+from harness_gym.messages import Tokens
+from harness_gym.policy.local import LocalPolicy
+from harness_gym.train.actor import Actor
+from harness_gym.train.advantages import turn_boundary_gae
+from harness_gym.train.checkpoints import Checkpoints, restore_optimizer
+from harness_gym.train.collecting import Collector
+from harness_gym.train.critic import ValueHead
+from harness_gym.train.losses import approximate_kl, clipped_policy_loss, value_loss
+from harness_gym.train.settings import PPOSettings
+
+# How far rounding alone may move a log-probability, on average.
+_ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+
+@dataclass
+class _Trajectory:
+    """One episode's turns with the reward after each, then an advantage and a return for each token."""
+
+    calls: list[Tokens] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    advantages: Tensor = field(init=False)
+    returns: Tensor = field(init=False)
+
+
+class PPO:
+    """Trains `policy` on the tasks of `pool`, which may also be a single env.
+
+    `settings` are those of `PPOSettings`. If `out` holds a checkpoint, the policy takes its weights.
+    """
+
+    def __init__(
+        self,
+        policy: LocalPolicy,
+        pool: Any,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        self._settings = PPOSettings.checked(settings)
+        self._actor = Actor(policy, self._settings)
+        if policy.temperature == 0:
+            raise UsageError("PPO explores by sampling. Load the policy with a temperature above 0.")
+        self._collector = Collector(pool, policy, seed)
+        self._seed = seed
+        model = policy.model
+        self._critic = ValueHead(model.network.get_output_embeddings().weight.shape[1]).to(model.device)
+        self._critic_optimizer = torch.optim.Adam(
+            self._critic.parameters(), self._settings.critic_learning_rate
+        )
+        self._history: list[dict[str, float]] = []
+        self._checkpoints = Checkpoints(out, "ppo", self._actor)
+        if record := self._checkpoints.load():
+            self._checkpoints.restore(record)
+            self._critic.load_state_dict(record["state"]["critic"])
+            restore_optimizer(self._critic_optimizer, record["state"]["critic_optimizer"])
+            self._history = record["state"]["history"]
+
+    def learn(self, episodes: int) -> list[dict[str, float]]:
+        """Train until `episodes` are played, counting earlier ones. Returns the metrics of every batch."""
+        if type(episodes) is not int or episodes < 1:
+            raise UsageError(f"episodes must be a whole number, 1 or more, not {episodes!r}.")
+        played = int(self._history[-1]["episodes"]) if self._history else 0
+        while played < episodes:
+            batch = self._collector.collect(played, min(self._settings.batch_size, episodes - played))
+            valid = [episode for episode in batch if episode.valid]
+            if not valid:
+                raise InfraError(f"No episode of a batch was valid. The last error: {batch[-1].error}")
+            played += len(batch)
+            metrics = {
+                "episodes": played,
+                "invalid": len(batch) - len(valid),
+                "success": float(np.mean([episode.verdict.success for episode in valid])),
+                "reward": float(np.mean([episode.reward for episode in valid])),
+                **self._update(valid),
+            }
+            self._history.append(metrics)
+            self._save()
+            shown = ", ".join(f"{name} {metrics[name]:.2g}" for name in ("success", "reward", "kl"))
+            lost = f", {metrics['invalid']} invalid" if metrics["invalid"] else ""
+            console.print(f"PPO {played}/{episodes} episodes: {shown}{lost}")
+        self._checkpoints.save_model()
+        return list(self._history)
+
+    def _update(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        trajectories = [trajectory for episode in episodes if (trajectory := self._turns(episode)).calls]
+        if not trajectories:
+            raise UsageError(
+                "No call of a batch can be trained on: the prompts fill the model's context, "
+                "or freeze_prompt is set and they have no tools."
+            )
+        size, epochs = self._settings.minibatch_size, self._settings.epochs
+        random = np.random.default_rng([self._seed, len(self._history)])
+        steps = []
+        with progress("PPO update", epochs * len(trajectories)) as advance:
+            gap = self._estimate_advantages(trajectories)
+            for _ in range(epochs):
+                order = random.permutation(len(trajectories))
+                for start in range(0, len(order), size):
+                    minibatch = [trajectories[i] for i in order[start : start + size]]
+                    steps.append(self._step(minibatch))
+                    advance(len(minibatch))
+        means = torch.stack(steps).mean(0).tolist()
+        return {**dict(zip(("policy_loss", "value_loss", "kl"), means, strict=True)), "logprob_gap": gap}
+
+    def _turns(self, episode: Episode) -> _Trajectory:
+        """A call with nothing to train on, such as one that overflowed, hands its reward to a neighbour."""
+        trajectory, unclaimed = _Trajectory(), 0.0
+        for call in episode.calls:
+            if call.reply.tokens is not None and self._actor.learns_from(call.reply.tokens):
+                trajectory.calls.append(call.reply.tokens)
+                trajectory.rewards.append(0.0)
+            unclaimed += call.reward
+            if trajectory.rewards:
+                trajectory.rewards[-1] += unclaimed
+                unclaimed = 0.0
+        return trajectory
+
+    @torch.no_grad()
+    def _estimate_advantages(self, trajectories: Sequence[_Trajectory]) -> float:
+        """Fill in advantages and returns. Returns how far our log-probabilities are from the sampler's."""
+        if not self._history:
+            # A new critic starts from the best constant, so that the first update has a baseline.
+            self._critic.bias.fill_(float(np.mean([sum(trajectory.rewards) for trajectory in trajectories])))
+        calls = [call for trajectory in trajectories for call in trajectory.calls]
+        sampled_logprobs = self._actor.flat(call.logprobs for call in calls)
+        logprobs, values = torch.empty_like(sampled_logprobs), torch.empty_like(sampled_logprobs)
+        for index, scored, hidden in self._actor.score(calls):
+            logprobs[index], values[index] = scored, self._critic(hidden)
+
+        gap = (logprobs - sampled_logprobs).abs().mean().item()
+        if not gap <= _ROUNDING[self._actor.model.network.dtype]:
+            raise HarnessGymError(
+                f"The trainer's log-probabilities differ from the sampler's by {gap:.2g} a token, so an "
+                "update would be wrong. Nothing else may change the weights while PPO runs."
+            )
+
+        by_call = iter(values.split([len(call.sampled) for call in calls]))
+        for trajectory in trajectories:
+            turns = [next(by_call) for _ in trajectory.calls]
+            trajectory.advantages = turn_boundary_gae(
+                turns, trajectory.rewards, self._settings.gamma, self._settings.gae_lambda
+            )
+            trajectory.returns = trajectory.advantages + torch.cat(turns)
+        return gap
+
+    def _step(self, minibatch: Sequence[_Trajectory]) -> Tensor:
+        """One step of actor and critic. Returns the policy loss, value loss and KL, as means over tokens."""
+        calls = [call for trajectory in minibatch for call in trajectory.calls]
+        old_logprobs = self._actor.flat(call.logprobs for call in calls)
+        advantages = torch.cat([trajectory.advantages for trajectory in minibatch])
+        returns = torch.cat([trajectory.returns for trajectory in minibatch])
+        totals = returns.new_zeros(3)
+        self._critic_optimizer.zero_grad()
+        with self._actor.step():
+            for index, logprobs, hidden in self._actor.score(calls):
+                old = old_logprobs[index]
+                actor_loss = clipped_policy_loss(logprobs, old, advantages[index], self._settings.clip).sum()
+                critic_loss = value_loss(self._critic(hidden), returns[index]).sum()
+                ((actor_loss + critic_loss) / len(returns)).backward()
+                totals += torch.stack([actor_loss, critic_loss, approximate_kl(logprobs, old).sum()]).detach()
+        self._critic_optimizer.step()
+        return totals / len(returns)
+
+    def _save(self) -> None:
+        moments = self._critic_optimizer.state_dict()["state"]
+        state = {"critic": self._critic.state_dict(), "critic_optimizer": moments, "history": self._history}
+        self._checkpoints.save(state)

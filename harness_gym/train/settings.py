@@ -1,0 +1,66 @@
+"""The trainers' settings, which are the same as keyword arguments and in a config file."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from harness_gym.console import plain
+from harness_gym.errors import UsageError, unknown
+
+Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            # A mistyped key explains a missing one, so it goes first.
+            problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        *tables, key = map(str, problem["loc"])
+        name = plain(".".join([*tables, key]))
+        if problem["type"] == "extra_forbidden":
+            raise unknown("setting", name, [".".join([*tables, known]) for known in cls._keys(tables)])
+        if problem["type"] == "missing":
+            raise UsageError(f"The setting {name!r} is missing.")
+        rule = (
+            "should be a table" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
+        )
+        raise UsageError(f"The setting {name!r} is {reprlib.repr(problem['input'])}: {rule}.")
+
+    @classmethod
+    def _keys(cls, tables: list[str]) -> list[str]:
+        if not tables:
+            return list(cls.model_fields)
+        kind: Any = cls.model_fields[tables[0]].annotation
+        return list((get_args(kind) or [kind])[0]._keys(tables[1:]))
+
+
+class UpdateSettings(Settings):
+    learning_rate: Positive
+    minibatch_size: Count = 4
+    max_grad_norm: Positive = 1.0
+    token_budget: Count = 8192
+
+
+class SFTSettings(UpdateSettings):
+    learning_rate: Positive = 5e-4
+
+
+class PPOSettings(UpdateSettings):
+    learning_rate: Positive = 2e-5
+    critic_learning_rate: Positive = 1e-2
+    batch_size: Count = 32
+    minibatch_size: Count = 16
+    epochs: Count = 1
+    clip: Positive = 0.2
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 1.0

@@ -1,0 +1,1 @@
+from tests.policy.conftest import one_thread  # noqa: F401

@@ -1,0 +1,115 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from harness_gym.errors import HarnessGymError
+from harness_gym.policy.decoding import Request
+from harness_gym.train.actor import Actor
+from harness_gym.train.losses import clipped_policy_loss
+from harness_gym.train.settings import PPOSettings
+from tests.policy import tiny
+from tests.policy.tiny import DEVICES, KINDS, ask
+
+
+def branching_calls(policy):
+    """Episodes that share a prompt, extend their history, rewrite it, and call with another prompt."""
+
+    def sample(*parts):
+        return policy.sampler.sample(Request(np.concatenate(parts, dtype=np.int32), 6, policy.temperature))
+
+    def episode(task):
+        first = sample(policy.model.format.encode(ask(task)))
+        second = sample(first.prompt, first.sampled, [7, 8, 9] * 30)
+        rewritten = sample(first.prompt, first.sampled[:2], [10, 11])
+        later = sample(second.prompt, second.sampled[:3], [12])
+        return [
+            first,
+            second,
+            rewritten,
+            later,
+            sample(policy.model.format.encode(ask(task, system="Help."))),
+        ]
+
+    with ThreadPoolExecutor(3) as threads:
+        calls = [call for calls in threads.map(episode, ["Write a.", "Write a.", "Copy."]) for call in calls]
+    return [*calls, calls[0]]
+
+
+def all_logprobs(actor, calls):
+    logprobs = torch.full_like(actor.flat(call.logprobs for call in calls), torch.nan)
+    with torch.no_grad():
+        for scored in actor.score(calls):
+            logprobs[scored.index] = scored.logprobs
+    return logprobs
+
+
+CASES = [
+    *((kind, False, 8192) for kind in KINDS),
+    ("llama", False, 500),
+    ("llama", True, 8192),
+    ("llama", True, 200),
+    ("qwen3", True, 8192),
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("kind", "freeze_prompt", "budget"), CASES)
+def test_tree_training_equals_per_call_training(tmp_path, kind, freeze_prompt, budget, device):
+    base = tiny.make_model(tmp_path / "base", kind)
+    policy = tiny.load(base, device, temperature=0.8, freeze_prompt=freeze_prompt)
+    actor = Actor(policy, PPOSettings(token_budget=budget))
+    calls = branching_calls(policy)
+    old = actor.flat(call.logprobs for call in calls)
+    torch.testing.assert_close(all_logprobs(actor, calls), old, atol=2e-4, rtol=0)
+
+    # Other weights, so that ratios are not 1 and some are clipped.
+    tiny.perturb(policy)
+    advantages = torch.randn(len(old), generator=torch.Generator().manual_seed(0)).to(device)
+    loss = 0.0
+    for index, logprobs, _ in actor.score(calls):
+        part = clipped_policy_loss(logprobs, old[index], advantages[index], 0.2).sum() / len(old)
+        part.backward()
+        loss += part.item()
+
+    reference = tiny.plain_peft(policy, base, tmp_path / "saved")
+    logprobs = torch.cat([tiny.plain_logprobs(reference, call) for call in calls])
+    expected = clipped_policy_loss(logprobs, old, advantages, 0.2).mean()
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), abs=1e-5)
+    gradients = {name: weight.grad for name, weight in reference.get_base_model().named_parameters()}
+    for name, weight in actor.weights.items():
+        assert (weight.grad - gradients[name]).norm() < 1e-3 * gradients[name].norm(), name
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bfloat16_agrees_to_its_rounding(tmp_path, device):
+    base, gradients = tiny.make_model(tmp_path), []
+    policies = [tiny.load(base, device, dtype=dtype, freeze_prompt=True) for dtype in ("bfloat16", "float32")]
+    calls = branching_calls(policies[0])
+    for policy in policies:
+        actor = Actor(policy, PPOSettings())
+        assert (all_logprobs(actor, calls) - actor.flat(call.logprobs for call in calls)).abs().mean() < 0.05
+        for scored in actor.score(calls):
+            scored.logprobs.sum().backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in actor.weights.values()]))
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_step_changes_what_is_sampled_and_a_bad_one_changes_nothing(tmp_path, device):
+    policy = tiny.load(tiny.make_model(tmp_path), device)
+    actor, calls = Actor(policy, PPOSettings(learning_rate=1e-3)), [policy(ask("Write a.")).tokens]
+    before, version = all_logprobs(actor, calls), policy.version
+    with pytest.raises(HarnessGymError, match="not finite"), actor.step():
+        (next(actor.score(calls)).logprobs.sum() * torch.inf).backward()
+    assert torch.equal(all_logprobs(actor, calls), before)
+    assert policy.version == version
+
+    with actor.step():
+        (-next(actor.score(calls)).logprobs.sum()).backward()
+    assert all_logprobs(actor, calls).sum() > before.sum()
+    assert policy.version == version + 1
+    fresh = policy(ask("Write a.")).tokens
+    torch.testing.assert_close(all_logprobs(actor, [fresh]), actor.flat([fresh.logprobs]), atol=2e-4, rtol=0)

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from harness_gym.messages import Tokens
+from harness_gym.train.packing import pack
+
+
+def random_calls(random):
+    """Calls that extend, repeat and branch from one another, in so few words that they meet by chance too."""
+    calls, histories = [], [np.zeros(3, np.int32)]
+    for _ in range(random.integers(1, 12)):
+        history = histories[random.integers(len(histories))]
+        kept = history[: random.integers(3, len(history) + 1)] if random.random() < 0.5 else history
+        prompt = np.concatenate([kept, random.integers(2, size=random.integers(4))], dtype=np.int32)
+        sampled = random.integers(2, size=random.integers(1, 5), dtype=np.int32)
+        calls.append(Tokens(prompt, sampled, np.zeros(len(sampled), np.float32)))
+        histories.append(np.concatenate([prompt, sampled]))
+    return calls
+
+
+def contexts(tree):
+    """What each row sees, by the tree's blocks."""
+    sees = np.zeros((len(tree.ids), len(tree.ids)), int)
+    for rows, keys, causal in tree.blocks:
+        block = np.ones_like(sees[rows, keys])
+        sees[rows, keys] += np.tril(block) if causal else block
+    assert sees.max() == 1
+    for row, seen in enumerate(sees == 1):
+        assert tree.positions[seen].tolist() == list(range(len(tree.frozen), tree.positions[row] + 1))
+    return [[*tree.frozen, *tree.ids[seen]] for seen in sees == 1]
+
+
+@pytest.mark.parametrize("budget", [0, 12, 1000])
+def test_each_sampled_token_is_predicted_once_from_its_own_context(budget):
+    for seed in range(200):
+        random = np.random.default_rng(seed)
+        calls = random_calls(random)
+        expected = [[*call.prompt, *call.sampled[:i]] for call in calls for i in range(len(call.sampled))]
+        found = []
+        for tree in pack(calls, random.choice([0, 2], len(calls)).tolist(), budget):
+            assert len(tree.ids) <= budget or len(tree.blocks) == 1
+            seen = contexts(tree)
+            found += [(target, seen[row]) for row, target in zip(tree.rows, tree.targets, strict=True)]
+        assert sorted(found) == list(enumerate(expected)), seed
+
+
+def test_nothing_is_computed_twice():
+    for seed in range(100):
+        calls = random_calls(np.random.default_rng(seed))
+        fed = [(*call.prompt, *call.sampled[:-1]) for call in calls]
+        (tree,) = pack(calls, [0] * len(calls), 1000)
+        assert len(tree.ids) == len({ids[: i + 1] for ids in fed for i in range(len(ids))})
