@@ -25,7 +25,11 @@ class PendingCall:
     reply: asyncio.Future[Reply]
 
     def answer(self, reply: Reply) -> None:
-        background.loop().call_soon_threadsafe(lambda: self.reply.done() or self.reply.set_result(reply))
+        def deliver() -> None:
+            if not self.reply.cancelled():
+                self.reply.set_result(reply)
+
+        background.loop().call_soon_threadsafe(deliver)
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,9 @@ class Attempt:
 
     async def _run(self) -> None:
         task, harness = self.task, self.harness
-        self.sandbox = await harness.backend.start(workdir=task.workdir, network=task.network, runtimes=harness.mounted)
+        self.sandbox = await harness.backend.start(
+            workdir=task.workdir, network=task.network, runtimes=harness.mounted
+        )
         await self._set_up(self.sandbox)
         session = Session(self.sandbox, task.instruction, self._ask, self._first_call, self.log)
         await self.sandbox.while_alive(harness.run(session))
@@ -93,7 +99,9 @@ class Attempt:
             result = await sandbox.run(["bash", "-e", "-c", task.setup], timeout=_SETUP_SECONDS)
             if result.returncode:
                 output = plain((result.stdout + result.stderr)[-2000:])
-                raise InfraError(f"The setup of task {task.id!r} ended with code {result.returncode}:\n{output}")
+                raise InfraError(
+                    f"The setup of task {task.id!r} ended with code {result.returncode}:\n{output}"
+                )
 
     def _ask(self, request: Request) -> asyncio.Future[Reply]:
         # Only a policy that floods the endpoint from its sandbox gets this far ahead.

@@ -94,7 +94,9 @@ class HarnessEnv(gym.Env[Observation, Action]):
         event = self._wait(math.inf)
         if isinstance(event, Ending):
             problem = f"{self.harness.name} ended before its first model call."
-            raise InfraError(event.error if event.outcome == "infra_error" else f"{problem} {event.error or ''}")
+            raise InfraError(
+                event.error if event.outcome == "infra_error" else f"{problem} {event.error or ''}"
+            )
         return self._offer(event)
 
     def step(self, action: Action) -> StepResult:
@@ -103,7 +105,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         reply = to_reply(action)
         pending, self._pending = self._pending, None
         self._steps += 1
-        if self._overflows(reply):
+        if pending.request.context_full or self._overflows(reply):
             return self._end(Ending("context_limit"))
         self._messages = [*self._messages, reply.message]
         self._print([reply.message])
@@ -114,7 +116,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         self._seconds += time.monotonic() - started
         if isinstance(event, Ending):
             return self._end(event)
-        if event.request.kind == "compaction":
+        if event.request.context_full:
             return self._end(Ending("context_limit"))
         if self._steps >= self.max_steps:
             return self._end(Ending("step_limit"))
@@ -131,8 +133,13 @@ class HarnessEnv(gym.Env[Observation, Action]):
         """The actions that solve a task in this harness; by default, the task of this episode."""
         task = task or self.task
         if task.solution is None:
-            raise UsageError(f"Task {task.id!r} has no solution. Give it one, as in solution=[hg.Run('...')].")
-        return [step.text if isinstance(step, Answer) else self.harness.tool_call_for(step) for step in task.solution]
+            raise UsageError(
+                f"Task {task.id!r} has no solution. Give it one, as in solution=[hg.Run('...')]."
+            )
+        return [
+            step.text if isinstance(step, Answer) else self.harness.tool_call_for(step)
+            for step in task.solution
+        ]
 
     @property
     def task(self) -> Task:

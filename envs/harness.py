@@ -63,9 +63,13 @@ class Session:
                 running = asyncio.ensure_future(program())
                 at_end.push_async_callback(background.cancel, running)
                 either = [running, self.first_call]
-                done, _ = await asyncio.wait(either, timeout=START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                done, _ = await asyncio.wait(
+                    either, timeout=START_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
             if not done:
-                raise InfraError(self.log.explain(f"The harness did not call the model in {START_SECONDS} s."))
+                raise InfraError(
+                    self.log.explain(f"The harness did not call the model in {START_SECONDS} s.")
+                )
             await running
 
 
@@ -76,12 +80,19 @@ class Harness(ABC):
     runtimes: ClassVar[Sequence[Runtime]] = ()
     """All that must be installed."""
 
-    def __init__(self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]
+    ) -> None:
         if profile not in PROFILES:
             raise unknown("profile", profile, PROFILES)
         if not isinstance(config, Mapping):
             raise UsageError(f"config must be a dict of the harness's own settings, not {config!r}.")
-        self.backend, self.profile, self.context_window, self.config = backend, profile, context_window, config
+        self.backend, self.profile, self.context_window, self.config = (
+            backend,
+            profile,
+            context_window,
+            config,
+        )
 
     @property
     @abstractmethod

@@ -65,7 +65,9 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
         """The tasks of the first env."""
         return list(self.envs[0].get_wrapper_attr("tasks"))
 
-    def reset_slot(self, slot: int, *, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+    def reset_slot(
+        self, slot: int, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> None:
         """Start a new episode in one slot. Its first observation comes through `recv`."""
 
         def reset() -> Transition:
@@ -104,9 +106,11 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Reset every slot, or those in `options["reset_mask"]`. One seed `s` gives slot `i` the seed `s + i`."""
+        """Reset every slot, or those in `options["reset_mask"]`. Slot `i` gets the seed `seed + i`."""
         slots = range(self.num_envs)
-        seeds = seed if isinstance(seed, Sequence) else [None if seed is None else int(seed) + i for i in slots]
+        seeds = (
+            seed if isinstance(seed, Sequence) else [None if seed is None else int(seed) + i for i in slots]
+        )
         options = dict(options or {})
         mask = options.pop("reset_mask", [True] * self.num_envs)
         if not len(seeds) == len(mask) == self.num_envs:
@@ -180,7 +184,9 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
             raise UsageError(f"Slot {slot} is still at work: recv() its result first.")
         if slot not in self._inboxes:
             self._inboxes[slot] = queue.SimpleQueue()
-            threading.Thread(target=self._work, args=[slot], name=f"harness-gym-slot-{slot}", daemon=True).start()
+            threading.Thread(
+                target=self._work, args=[slot], name=f"harness-gym-slot-{slot}", daemon=True
+            ).start()
         self._busy.add(slot)
         self._inboxes[slot].put(work)
 
@@ -207,7 +213,8 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
         latest = (self._latest[slot] for slot in range(self.num_envs))
         _, observations, rewards, terminated, truncated, _ = zip(*latest, strict=True)
         space = self.single_observation_space
-        batch = concatenate(space, observations, create_empty_array(space, self.num_envs))
+        empty: Any = create_empty_array(space, self.num_envs)
+        batch = concatenate(space, observations, empty)
         return batch, np.array(rewards), np.array(terminated), np.array(truncated), infos
 
 

@@ -1,5 +1,6 @@
 """Playing a policy on tasks, and keeping the episodes."""
 
+import logging
 import os
 import threading
 import time
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from harness_gym.console import progress
+from harness_gym.console import plain, progress
 from harness_gym.envs.env import HarnessEnv, InterruptedEpisodeError
 from harness_gym.episodes import Call, Episode, Origin, SharedParts, episode_path, read_episode, save_episode
 from harness_gym.errors import InfraError, UsageError
@@ -22,6 +23,9 @@ from harness_gym.tasks import Task, TaskSource, load_tasks, task_hash
 from harness_gym.verdict import FAILED, Verdict
 
 T = TypeVar("T")
+
+_MAX_INVALID_IN_A_ROW = 3
+_log = logging.getLogger("harness_gym")
 
 
 def rollout(
@@ -44,7 +48,9 @@ def rollout(
         title: What the progress display calls this work.
     """
     if not callable(policy) and policy != "solution":
-        raise UsageError(f"A policy is a function of the observation, or 'solution'; for {policy!r} see hg.load_policy.")
+        raise UsageError(
+            f"A policy is a function of the observation, or 'solution'; for {policy!r} see hg.load_policy."
+        )
     if not isinstance(samples, int) or samples < 1:
         raise UsageError(f"samples must be a whole number of at least 1, not {samples!r}.")
     if isinstance(env_or_pool, Pool):
@@ -62,11 +68,19 @@ def rollout(
     with progress(title, len(jobs), len(episodes)) as advance:
 
         def work(player: _Player) -> None:
+            invalid = 0
             while job := _next(waiting):
                 episodes[job] = player.play(job)
                 if folder:
                     save_episode(episodes[job], folder)
                 advance(1)
+                invalid = 0 if episodes[job].valid else invalid + 1
+                if invalid:
+                    _log.warning("%r is invalid: %s", episodes[job], plain(episodes[job].error or ""))
+                if invalid == _MAX_INVALID_IN_A_ROW:
+                    raise InfraError(
+                        f"{invalid} episodes in a row were invalid. The last: {episodes[job].error}"
+                    )
 
         _in_threads(work, players[: len(waiting)])
     return [episodes[job] for job in jobs]
@@ -143,7 +157,7 @@ class _Player:
             seen, kind = shared.copy(observation), info["call"]
             action = policy(observation)
             reply = to_reply(action)
-            # A message gets the ids that its tool calls lack just once, so the record is what the harness saw.
+            # Tool calls get the ids that they lack just once, so the record is what the harness saw.
             sent = action if isinstance(action, str) else reply
             observation, reward, terminated, truncated, info = self._use(self.env.step, sent)
             calls.append(Call(seen, reply, float(reward), kind))
@@ -174,11 +188,12 @@ def _next(waiting: deque[_Job]) -> _Job | None:
 
 
 def _in_threads(work: Callable[[_Player], None], players: list[_Player]) -> None:
-    """The first error, or Ctrl-C, stops all players. The threads are daemons, as a policy may never return."""
+    """The first error, or Ctrl-C, stops all players. Threads are daemons, as a policy may never return."""
 
     def run(player: _Player, done: Future[None]) -> None:
         try:
-            done.set_result(work(player))
+            work(player)
+            done.set_result(None)
         except BaseException as error:
             done.set_exception(error)
 
@@ -212,7 +227,9 @@ def _stored(jobs: list[_Job], folder: Path, players: list[_Player]) -> dict[_Job
             continue
         if not any(episode.origin == player.origin(job.task) for player in players):
             then, now = vars(episode.origin), vars(players[0].origin(job.task))
-            changes = "; ".join(f"{key} was {then[key]!r}, is {now[key]!r}" for key in now if then[key] != now[key])
+            changes = "; ".join(
+                f"{key} was {then[key]!r}, is {now[key]!r}" for key in now if then[key] != now[key]
+            )
             raise UsageError(f"{folder} holds episodes of another run ({changes}). Pass another `out`.")
         episodes[job] = episode
     return episodes

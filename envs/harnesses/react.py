@@ -5,7 +5,6 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-import harness_gym
 from harness_gym.envs.env import HarnessEnv
 from harness_gym.envs.harness import ContextFullError, Harness, Session
 from harness_gym.errors import unknown
@@ -40,13 +39,19 @@ TOOLS = [
 
 class ReAct(Harness):
     name = "ReAct"
-    version = harness_gym.__version__
 
-    def __init__(self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]
+    ) -> None:
         super().__init__(backend, profile, context_window, config)
         for key in config.keys() - DEFAULTS.keys():
             raise unknown("ReAct setting", key, DEFAULTS)
         self.config = {**DEFAULTS, **config}
+
+    @property
+    def version(self) -> str:
+        """It goes up when the prompt or the tools change."""
+        return "1"
 
     async def run(self, session: Session) -> None:
         system_prompt = self.config["system_prompt"].replace("{workdir}", session.sandbox.workdir)
@@ -63,7 +68,10 @@ class ReAct(Harness):
                 result = self._shorten(await self._use_tool(session.sandbox, tool_call["function"]))
                 messages.append({"role": "tool", "tool_call_id": tool_call["id"], "content": result})
             # A policy that reports its usage is held to the window by the env, without guessing.
-            if reply.usage is None and len(str([messages, TOOLS])) > self.context_window * _CHARACTERS_PER_TOKEN:
+            if (
+                reply.usage is None
+                and len(str([messages, TOOLS])) > self.context_window * _CHARACTERS_PER_TOKEN
+            ):
                 raise ContextFullError
 
     def tool_call_for(self, step: Run | Read | Write) -> Message:
@@ -75,7 +83,9 @@ class ReAct(Harness):
                 case "bash", {"command": str(command)}:
                     return await self._bash(sandbox, command)
                 case "read", {"path": str(path)}:
-                    return (await sandbox.read(posixpath.join(sandbox.workdir, path))).decode(errors="replace")
+                    return (await sandbox.read(posixpath.join(sandbox.workdir, path))).decode(
+                        errors="replace"
+                    )
                 case "write", {"path": str(path), "content": str(content)}:
                     await sandbox.write(posixpath.join(sandbox.workdir, path), content)
                     return f"Wrote {path}"

@@ -55,7 +55,9 @@ class Episode:
 
     def render(self) -> str:
         """The last call's conversation and the result, as plain text."""
-        messages = [*self.calls[-1].observation["messages"], self.calls[-1].reply.message] if self.calls else []
+        messages = (
+            [*self.calls[-1].observation["messages"], self.calls[-1].reply.message] if self.calls else []
+        )
         return f"{transcript(messages)}\n\n{self!r}"
 
     def __repr__(self) -> str:

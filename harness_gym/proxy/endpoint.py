@@ -36,7 +36,9 @@ class Endpoint:
 
 
 def error_response(status: int, message: str) -> web.Response:
-    return web.Response(status=status, body=chat_completions.encode_error(message), content_type="application/json")
+    return web.Response(
+        status=status, body=chat_completions.encode_error(message), content_type="application/json"
+    )
 
 
 def new_key() -> str:

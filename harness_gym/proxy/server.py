@@ -38,7 +38,12 @@ async def serve(
     app = web.Application(middlewares=[guard], client_max_size=MAX_REQUEST_BYTES)
     app.add_routes(routes)
     runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, logger=_log, auto_decompress=False, shutdown_timeout=0.01
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        logger=_log,
+        auto_decompress=False,
+        shutdown_timeout=0.01,
     )
     await runner.setup()
     try:

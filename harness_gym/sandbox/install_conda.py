@@ -1,4 +1,4 @@
-"""Install one conda-forge package. It runs as a process of its own, so that Ctrl-C can end it at any point."""
+"""Install one conda-forge package. This is a process of its own, so that Ctrl-C can always end it."""
 
 import asyncio
 import sys

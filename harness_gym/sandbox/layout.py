@@ -20,7 +20,9 @@ _ETC_FOR_NETWORK = ["/etc/resolv.conf", "/etc/ssl/certs", "/etc/pki/tls/certs", 
 def check_workdir(workdir: str) -> None:
     for taken in *_SYSTEM, "/etc", "/dev", "/proc", TESTS, MOUNTS:
         if Path(workdir).is_relative_to(taken) or Path(taken).is_relative_to(workdir):
-            raise UsageError(f"The workdir {workdir} clashes with the sandbox's {taken}. Use /workspace or /app.")
+            raise UsageError(
+                f"The workdir {workdir} clashes with the sandbox's {taken}. Use /workspace or /app."
+            )
 
 
 def writable(workdir: str) -> list[str]:
@@ -38,7 +40,15 @@ def etc_files(uid: int) -> dict[str, str]:
 
 def isolation(network: bool, guest_changes_user: bool) -> Iterator[str]:
     yield from ("--unshare-ipc", "--unshare-pid", "--unshare-uts", "--unshare-cgroup-try")
-    yield from ("--as-pid-1", "--die-with-parent", "--new-session", "--hostname", "sandbox", "--cap-drop", "ALL")
+    yield from (
+        "--as-pid-1",
+        "--die-with-parent",
+        "--new-session",
+        "--hostname",
+        "sandbox",
+        "--cap-drop",
+        "ALL",
+    )
     if not network:
         yield "--unshare-net"
     if guest_changes_user:
@@ -51,7 +61,14 @@ def isolation(network: bool, guest_changes_user: bool) -> Iterator[str]:
 def environment(runtimes: Sequence[Runtime]) -> Iterator[str]:
     folders = [f"{runtime.mount}/bin" for runtime in runtimes if runtime.program.startswith("bin/")]
     path = ":".join([*folders, "/usr/bin", "/bin", "/usr/sbin", "/sbin"])
-    variables = {"PATH": path, "HOME": HOME, "USER": "agent", "SHELL": "/bin/bash", "LANG": "C.UTF-8", "TZ": "UTC"}
+    variables = {
+        "PATH": path,
+        "HOME": HOME,
+        "USER": "agent",
+        "SHELL": "/bin/bash",
+        "LANG": "C.UTF-8",
+        "TZ": "UTC",
+    }
     for name, value in variables.items():
         yield from ("--setenv", name, value)
 

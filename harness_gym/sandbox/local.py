@@ -31,9 +31,16 @@ _ALLOW_NAMESPACES = """This system does not let you create the namespaces that a
   Other systems:           sudo sysctl user.max_user_namespaces=15000 (and kernel.unprivileged_userns_clone=1)
   Inside a container:      start the container with --privileged"""
 
-# A guest exits when its stream closes, so a forked child must not hold one open.
 _streams: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [stream.close() for stream in list(_streams)])
+
+
+def _close_inherited_streams() -> None:
+    """A guest exits when its stream closes, so a forked child must not hold one open."""
+    for stream in list(_streams):
+        stream.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_streams)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +109,9 @@ class _Bubblewrap(Sandbox):
                 str(BUBBLEWRAP.ensure() / BUBBLEWRAP.program),
                 *layout.isolation(network, guest_changes_user=uid is not None),
                 *layout.environment(runtimes),
-                *layout.mounts(workdir, settings.disk_mb << 20, runtimes, self._scratch.folder, file_fds, network),
+                *layout.mounts(
+                    workdir, settings.disk_mb << 20, runtimes, self._scratch.folder, file_fds, network
+                ),
                 *("--info-fd", str(status.fileno()), "--block-fd", str(go_ahead.fileno())),
                 *(PYTHON.command, "-I", "-S", _GUEST, json.dumps(guest_arguments)),
             ]

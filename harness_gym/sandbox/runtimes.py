@@ -66,7 +66,7 @@ class Runtime:
                     self._install(lock)
         except OSError as error:
             raise SetupError(
-                f"Could not install {self.name}: {error}. Set HARNESS_GYM_CACHE to a folder that you can write to."
+                f"Could not install {self.name}: {error}. Set HARNESS_GYM_CACHE to a writable folder."
             ) from error
         return self._folder_in(self.prefix)
 
@@ -76,7 +76,12 @@ class Runtime:
     def _installer(self) -> tuple[list[str], dict[str, str]]:
         """The command that fills `prefix`, and what it adds to the environment."""
         script = str(Path(__file__).with_name("install_conda.py"))
-        arguments = f"{self.name}=={self.version}", str(self.prefix), self.mount, str(cache_dir() / "downloads")
+        arguments = (
+            f"{self.name}=={self.version}",
+            str(self.prefix),
+            self.mount,
+            str(cache_dir() / "downloads"),
+        )
         return [sys.executable, "-P", script, *arguments], {}
 
     def _folder_of(self, named: str) -> Path:
@@ -84,7 +89,9 @@ class Runtime:
         parts = PurePosixPath(self.program).parts
         folder = Path(*program.parts[: -len(parts)])
         if not program.is_file() or program != (folder / self.program).resolve():
-            raise SetupError(f"{self.variable} is {named!r}: name a program that is a {self.program}, or unset it.")
+            raise SetupError(
+                f"{self.variable} is {named!r}: name a program that is a {self.program}, or unset it."
+            )
         return folder
 
     def _wait_for(self, lock: IO[str]) -> None:

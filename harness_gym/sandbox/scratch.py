@@ -76,6 +76,11 @@ def sweep() -> int:
     return swept
 
 
+def live_processes() -> int:
+    """How many processes have started sandboxes and still run. Call `sweep` first."""
+    return len(list((cache_dir() / "scratch").glob("[!.]*")))
+
+
 @functools.cache
 def _folder_of_process(pid: int, cache: Path) -> Path:
     """A folder that stays locked for as long as this process lives."""
@@ -84,7 +89,7 @@ def _folder_of_process(pid: int, cache: Path) -> Path:
     unlocked.mkdir(parents=True, mode=0o700)
     fcntl.flock(os.open(unlocked / "lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
     folder = unlocked.rename(unlocked.with_name(unlocked.name[1:]))
-    atexit.register(lambda: os.getpid() == pid and _remove(folder))
+    atexit.register(lambda: _remove(folder) if os.getpid() == pid else None)
     return folder
 
 

@@ -111,7 +111,9 @@ def _message(wire: _Message) -> Message:
     if reasoning := wire.reasoning_content or wire.reasoning:
         message["reasoning_content"] = reasoning
     if wire.tool_calls:
-        message["tool_calls"] = [tool_call(c.function.name, c.function.arguments, c.id) for c in wire.tool_calls]
+        message["tool_calls"] = [
+            tool_call(c.function.name, c.function.arguments, c.id) for c in wire.tool_calls
+        ]
     return message
 
 
@@ -123,7 +125,9 @@ def encode_reply(reply: Reply, request: Request) -> tuple[str, bytes]:
         body = {**head, "object": "chat.completion", "choices": [choice], **_usage(reply)}
         return "application/json", json.dumps(body).encode()
     chunks = ({**head, "object": "chat.completion.chunk", **chunk} for chunk in _chunks(reply, request))
-    return "text/event-stream", "".join(f"data: {d}\n\n" for d in [*map(json.dumps, chunks), "[DONE]"]).encode()
+    return "text/event-stream", "".join(
+        f"data: {d}\n\n" for d in [*map(json.dumps, chunks), "[DONE]"]
+    ).encode()
 
 
 def encode_error(message: str) -> bytes:

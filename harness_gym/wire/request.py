@@ -22,6 +22,7 @@ class Request:
     observation: Observation
     sampling: dict[str, Any] = field(default_factory=dict)
     kind: CallKind = "main"
+    context_full: bool = False
     model: str = "policy"
     stream: bool = False
     stream_usage: bool = False

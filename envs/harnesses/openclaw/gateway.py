@@ -10,12 +10,12 @@ from pathlib import Path
 from aiohttp import web
 
 from harness_gym import background, proxy
-from harness_gym.envs.harness import START_SECONDS, ContextFullError, HarnessExitError, Log, Session
+from harness_gym.envs.harness import START_SECONDS, HarnessExitError, Log, Session
 from harness_gym.envs.harnesses.openclaw import program
-from harness_gym.envs.harnesses.openclaw.tools import ToolRoutes
+from harness_gym.envs.harnesses.openclaw.tools import Tools
 from harness_gym.errors import InfraError
 from harness_gym.messages import text_of
-from harness_gym.sandbox import Backend, Sandbox, SandboxLostError
+from harness_gym.sandbox import Backend, SandboxLostError
 from harness_gym.sandbox.runtimes import PYTHON
 from harness_gym.wire import chat_completions
 from harness_gym.wire.request import BadRequestError
@@ -40,7 +40,7 @@ class Gateway:
         self.leases_given = self.leases_held = 0
         self._settings, self._key, self._log = settings, proxy.new_key(), Log()
         self._played = 0
-        self._sandboxes: dict[str, Sandbox] = {}
+        self._tools = Tools()
         self._endpoints: dict[str, proxy.Endpoint] = {}
         self._episode_by_affinity: dict[str, str] = {}
         self._ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -62,26 +62,29 @@ class Gateway:
         """Run one episode. Hanging up, as cancelling does, makes the gateway abort it."""
         self._played += 1
         episode = f"e{self._played}"
-        self._sandboxes[episode], self._endpoints[episode] = session.sandbox, proxy.Endpoint(session.ask)
+        self._endpoints[episode] = proxy.Endpoint(session.ask)
         message = {"role": "user", "content": session.instruction}
         body = json.dumps({"model": "openclaw/default", "messages": [message]})
         try:
             await self._sandbox.write(f"{_WORKDIRS}/{episode}", session.sandbox.workdir)
-            status, answer = await self._http("POST /v1/chat/completions", body, f"agent:main:{episode}")
+            async with self._tools.running_in(session.sandbox, episode):
+                status = await self._http("POST /v1/chat/completions", body, f"agent:main:{episode}")
         except (OSError, SandboxLostError):
             # Whoever leases next must find this gateway ended.
             await self.close()
             raise self._death() from None
         finally:
-            del self._sandboxes[episode], self._endpoints[episode]
+            del self._endpoints[episode]
             self._episode_by_affinity = {a: e for a, e in self._episode_by_affinity.items() if e != episode}
-        session.log.write(1, answer)
         if status != 200:
+            session.log.write(
+                1, f"(From the gateway, which episodes share.)\n{str(self._log)[-1500:]}".encode()
+            )
             raise HarnessExitError(session.log.explain(f"OpenClaw ended the run with status {status}."))
 
     async def _live(self) -> None:
         sandbox = self._sandbox = await self._settings.backend.start(runtimes=program.RUNTIMES)
-        routes = [web.post("/v1/chat/completions", self._model_call), *ToolRoutes(self._sandboxes).routes()]
+        routes = [web.post("/v1/chat/completions", self._model_call), self._tools.route]
         try:
             async with proxy.serve(sandbox, routes, key=self._key, max_connections=16384) as port:
                 await self._boot_and_serve(port)
@@ -105,7 +108,9 @@ class Gateway:
         arguments = ["gateway", "--port", str(_PORT)]
         async with AsyncExitStack() as at_end:
             async with program.boot_turn():
-                process = asyncio.create_task(program.run(self._sandbox, arguments, config, self._log, env, max_output=None))
+                process = asyncio.create_task(
+                    program.run(self._sandbox, arguments, config, self._log, env, max_output=None)
+                )
                 at_end.push_async_callback(background.cancel, process)
                 await self._wait_for_boot(process)
             self._ready.set_result(None)
@@ -116,12 +121,12 @@ class Gateway:
             async with asyncio.timeout(START_SECONDS):
                 while not (await asyncio.wait([process], timeout=0.2))[0]:
                     with suppress(ConnectionError):
-                        if (await self._http("GET /readyz"))[0] == 200:
+                        if await self._http("GET /readyz") == 200:
                             return
         raise InfraError(self._log.explain("The OpenClaw gateway did not start."))
 
-    async def _http(self, line: str, body: str = "", session_key: str = "") -> tuple[int, bytes]:
-        """HTTP/1.0, so that the answer is simply all that comes before the hang-up."""
+    async def _http(self, line: str, body: str = "", session_key: str = "") -> int:
+        """The status of a request. In HTTP/1.0 the response is simply all that comes before the hang-up."""
         headers = {
             "Host": f"127.0.0.1:{_PORT}",
             "Authorization": f"Bearer {self._key}",
@@ -133,13 +138,13 @@ class Gateway:
         response = await self._sandbox.exchange(_PORT, f"{line} HTTP/1.0\r\n{head}\r\n{body}".encode())
         if not response:
             raise ConnectionResetError
-        return int(response.split(maxsplit=2)[1]), response.partition(b"\r\n\r\n")[2]
+        return int(response.split(maxsplit=2)[1])
 
     async def _model_call(self, http: web.Request) -> web.Response:
         affinity = http.headers.get("x-session-affinity", "")
         episode = self._episode_by_affinity.get(affinity) or _episode_named_in(await http.read())
         if episode not in self._endpoints:
-            print("STRAY", affinity, dict(http.headers), (await http.read())[:600]); raise BadRequestError("This call belongs to no running episode.")
+            raise BadRequestError("This call belongs to no running episode.")
         if affinity:
             self._episode_by_affinity[affinity] = episode
         return await self._endpoints[episode].chat_completions(http)

@@ -1,4 +1,4 @@
-"""Envs with equal settings share one gateway. It is replaced when it dies or ages, and ends with the last env."""
+"""Envs with equal settings share one gateway. It is replaced when dead or old, and ends with them."""
 
 import os
 from collections.abc import AsyncIterator

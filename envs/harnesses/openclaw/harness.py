@@ -28,12 +28,16 @@ class OpenClaw(Harness):
     name = "OpenClaw"
     runtimes = program.RUNTIMES
 
-    def __init__(self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]
+    ) -> None:
         super().__init__(backend, profile, context_window, config)
         if context_window < program.MIN_CONTEXT_WINDOW:
             raise UsageError(f"OpenClaw needs a context_window of at least {program.MIN_CONTEXT_WINDOW}.")
         try:
-            self._settings = gateways.Settings(_GATEWAY_SANDBOX, context_window, json.dumps(dict(config), sort_keys=True))
+            self._settings = gateways.Settings(
+                _GATEWAY_SANDBOX, context_window, json.dumps(dict(config), sort_keys=True)
+            )
         except (TypeError, ValueError) as error:
             raise UsageError(f"config must hold only what JSON can: {error}") from None
 
@@ -48,10 +52,7 @@ class OpenClaw(Harness):
 
     async def run(self, session: Session) -> None:
         def ask(request: Request) -> asyncio.Future[Reply]:
-            first = request.observation["messages"][0]
-            if first["role"] in ("system", "developer") and text_of(first).startswith(_SUMMARISER):
-                request = replace(request, kind="compaction")
-            return session.ask(request)
+            return session.ask(replace(request, context_full=_context_is_full(request)))
 
         marked = replace(session, ask=ask)
         if self.profile == "stock":
@@ -71,7 +72,17 @@ class OpenClaw(Harness):
         route = web.post("/v1/chat/completions", proxy.Endpoint(session.ask).chat_completions)
         async with proxy.serve(sandbox, [route], key=key) as port:
             config = program.merge(program.endpoint_config(port, key, self.context_window), self.config)
-            arguments = ["agent", "exec", "--cwd", sandbox.workdir, "--json", "--timeout", "0", "--message-file", "-"]
+            arguments = [
+                "agent",
+                "exec",
+                "--cwd",
+                sandbox.workdir,
+                "--json",
+                "--timeout",
+                "0",
+                "--message-file",
+                "-",
+            ]
 
             async def one_shot() -> None:
                 instruction = session.instruction.encode(errors="replace")
@@ -79,6 +90,13 @@ class OpenClaw(Harness):
                     raise HarnessExitError(session.log.explain(f"OpenClaw exited with code {code}."))
 
             await session.launch(one_shot, program.boot_turn())
+
+
+def _context_is_full(request: Request) -> bool:
+    """OpenClaw then asks for a summary or, with compaction off, leaves one token for the reply."""
+    first = request.observation["messages"][0]
+    summarising = first["role"] in ("system", "developer") and text_of(first).startswith(_SUMMARISER)
+    return summarising or request.sampling.get("max_tokens") == 1
 
 
 class OpenClawEnv(HarnessEnv):

@@ -3,35 +3,42 @@
 import asyncio
 import errno
 import stat
-from collections.abc import Mapping
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 
 from harness_gym import background
 from harness_gym.sandbox import Sandbox, SandboxLostError
-from harness_gym.sandbox.runtimes import PYTHON
 from harness_gym.wire.request import load_json
 
-_ON_A_PTY = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"
 _EXIT = 0
+_FILE_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
 
 
-class ToolRoutes:
-    """A request's body is a line of JSON, and then any bytes. A failure is status 422, with its errno's name."""
+class Tools:
+    """A request's body is a line of JSON, then any bytes. A failure has status 422 and its errno's name."""
 
-    def __init__(self, sandboxes: Mapping[str, Sandbox]) -> None:
-        self._sandboxes = sandboxes
+    def __init__(self) -> None:
+        self.route = web.post("/episodes/{episode}/{operation:read|write|stat|run}", self._handle)
+        self._episodes: dict[str, tuple[Sandbox, set[asyncio.Task[int]]]] = {}
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post("/episodes/{episode}/{operation:read|write|stat|run}", self._handle)]
+    @asynccontextmanager
+    async def running_in(self, sandbox: Sandbox, episode: str) -> AsyncIterator[None]:
+        """Afterwards the episode's commands are dead, however long the gateway takes to abort its run."""
+        self._episodes[episode] = sandbox, set()
+        try:
+            yield
+        finally:
+            await background.cancel(*self._episodes.pop(episode)[1])
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
-        sandbox = self._sandboxes.get(http.match_info["episode"])
         line, _, data = (await http.read()).partition(b"\n")
         fields = load_json(line)
         try:
-            if sandbox is None:
+            if http.match_info["episode"] not in self._episodes:
                 raise SandboxLostError
+            sandbox, commands = self._episodes[http.match_info["episode"]]
             match http.match_info["operation"]:
                 case "read":
                     return web.Response(body=await sandbox.read(fields["path"]))
@@ -40,10 +47,10 @@ class ToolRoutes:
                     return web.Response()
                 case "stat":
                     info = await sandbox.stat(fields["path"])
-                    kind = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}.get(stat.S_IFMT(info.mode), "other")
+                    kind = _FILE_TYPES.get(stat.S_IFMT(info.mode), "other")
                     return web.json_response({"type": kind, "size": info.size, "mtimeMs": info.mtime * 1000})
                 case _:
-                    return await _run(http, sandbox, data, **fields)
+                    return await _run(http, sandbox, commands, data, **fields)
         except SandboxLostError:
             return _failure(errno.ESHUTDOWN, "The sandbox is gone")
         except OSError as error:
@@ -51,35 +58,35 @@ class ToolRoutes:
 
 
 async def _run(
-    http: web.Request, sandbox: Sandbox, stdin: bytes, command: str, env: dict[str, str], tty: bool
+    http: web.Request,
+    sandbox: Sandbox,
+    commands: set[asyncio.Task[int]],
+    stdin: bytes,
+    command: str,
+    env: dict[str, str],
 ) -> web.StreamResponse:
     """Output goes back as it comes, in frames: 1 or 2 and a length, or at the end 0 and the exit code."""
-    argv = [*([PYTHON.command, "-I", "-c", _ON_A_PTY] if tty else []), "/bin/sh", "-c", command]
-    response = web.StreamResponse()
-    await response.prepare(http)
     frames: asyncio.Queue[bytes] = asyncio.Queue()
 
-    async def run() -> None:
-        code = 255
-        try:
-            code = await sandbox.stream(
-                argv, lambda fd, data: frames.put_nowait(_header(fd, len(data)) + data), env=env, cwd="/", stdin=stdin
-            )
-        finally:
-            frames.put_nowait(_header(_EXIT, code))
+    def send(kind: int, number: int, data: bytes = b"") -> None:
+        frames.put_nowait(bytes([kind]) + number.to_bytes(4) + data)
 
-    running = asyncio.create_task(run())
+    argv = ["/bin/sh", "-c", command]
+    running = asyncio.create_task(
+        sandbox.stream(argv, lambda fd, data: send(fd, len(data), data), env=env, cwd="/", stdin=stdin)
+    )
+    running.add_done_callback(lambda t: send(_EXIT, 255 if t.cancelled() or t.exception() else t.result()))
+    commands.add(running)
     try:
-        while (frame := await frames.get())[0] != _EXIT:
-            await response.write(frame)
-        await response.write(frame)
+        response = web.StreamResponse()
+        await response.prepare(http)
+        while True:
+            await response.write(frame := await frames.get())
+            if frame[0] == _EXIT:
+                return response
     finally:
         await background.cancel(running)
-    return response
-
-
-def _header(kind: int, number: int) -> bytes:
-    return bytes([kind]) + number.to_bytes(4)
+        commands.discard(running)
 
 
 def _failure(number: int, message: str) -> web.Response:

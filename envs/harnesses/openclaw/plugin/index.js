@@ -43,7 +43,7 @@ class Episode {
   }
 
   async run({ remoteCommand, stdin, allowFailure, signal }) {
-    let frames = await this.ask("run", { command: remoteCommand, env: {}, tty: false }, { data: stdin, signal });
+    let frames = await this.ask("run", { command: remoteCommand, env: {} }, { data: stdin, signal });
     const output = { 1: [], 2: [] };
     while (frames[0] !== 0) {
       const end = 5 + frames.readUInt32BE(1);
@@ -59,8 +59,8 @@ class Episode {
     return {
       runCommand: (command) => this.run(command),
       // The gateway's own PATH and HOME mean nothing in the episode's sandbox.
-      prepareExec: async ({ remoteCommand, env: { PATH, HOME, ...env }, tty }) => {
-        const fields = JSON.stringify({ command: `exec ${remoteCommand}`, env, tty: Boolean(tty) });
+      prepareExec: async ({ remoteCommand, env: { PATH, HOME, ...env } }) => {
+        const fields = JSON.stringify({ command: `exec ${remoteCommand}`, env });
         const argv = [host.python, "-I", "-S", relay, String(host.port), this.route("run"), host.key, fields];
         return { argv, env: {}, cleanup: async () => {} };
       },

@@ -1,0 +1,32 @@
+"""The `harness-gym` command."""
+
+import sys
+
+import typer
+
+from harness_gym.cli.clean import clean
+from harness_gym.cli.doctor import doctor
+from harness_gym.cli.install import install
+from harness_gym.cli.run import run
+from harness_gym.cli.train import train
+from harness_gym.console import console, plain
+from harness_gym.errors import HarnessGymError
+
+app = typer.Typer(
+    help="Train LLM agents inside the real harnesses they will be used in.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in run, train, doctor, install, clean:
+    app.command()(_command)
+
+
+def main() -> None:
+    sys.path.append("")  # So that "module:name" finds a module in the working directory.
+    try:
+        app()
+    except HarnessGymError as error:
+        console.print(f"Error: {plain(str(error))}")
+        sys.exit(1)

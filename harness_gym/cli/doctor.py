@@ -1,0 +1,37 @@
+"""`harness-gym doctor`"""
+
+from itertools import chain
+from typing import Annotated
+
+import typer
+
+from harness_gym.cli.options import TASKS_HELP, Profile, env_id
+from harness_gym.console import plain
+
+
+def doctor(
+    tasks: Annotated[str | None, typer.Option(help=f"Also check these tasks. {TASKS_HELP}")] = None,
+    env: Annotated[str | None, typer.Option(help="The env to check them in. [default: OpenClaw-v0]")] = None,
+    profile: Profile = "lean",
+    model: Annotated[
+        str | None, typer.Option(help="Count tokens with this model's tokenizer and window.")
+    ] = None,
+    context_window: Annotated[int | None, typer.Option(min=1, help="In tokens.")] = None,
+    limit: Annotated[int, typer.Option(min=0, help="Check only the first so many tasks; 0 checks all.")] = 32,
+) -> None:
+    """Say what this machine lacks and how to get it. With --tasks, check that those are fit to train on."""
+    from harness_gym.diagnosis import check_machine, check_tasks
+
+    findings = check_machine()
+    if tasks or env:
+        findings = chain(
+            findings,
+            check_tasks(
+                tasks or "files", env_id(env or "OpenClaw"), profile, model, context_window, limit or None
+            ),
+        )
+    failed = False
+    for finding in findings:
+        print(f"{finding.level:5} {plain(finding.text)}".replace("\n", "\n      "), flush=True)
+        failed |= finding.level == "FAIL"
+    raise typer.Exit(int(failed))
