@@ -82,4 +82,10 @@ def _vector_entry_point(env_id: str) -> Any:
 
 
 for _id, _entry_point in _ENVS.items():
-    gymnasium.register(_id, _entry_point, vector_entry_point=_vector_entry_point(_id), nondeterministic=True)
+    gymnasium.register(
+        _id,
+        _entry_point,
+        vector_entry_point=_vector_entry_point(_id),
+        nondeterministic=True,
+        disable_env_checker=True,  # It breaks for good when the first reset raises, as on Ctrl-C.
+    )

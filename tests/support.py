@@ -1,11 +1,84 @@
 """Helpers for all tests."""
 
 import os
+import subprocess
+import sys
+import textwrap
+import time
 
 import pytest
+
+import harness_gym as hg
+from harness_gym.messages import text_of
 
 
 def require(condition, reason):
     """Skip a test for users who lack something. CI must have it all."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def task(**fields):
+    """A task that is solved by copying name.txt to hello.txt, unless `fields` say otherwise."""
+    defaults = {
+        "id": "greet",
+        "instruction": "Copy the name in name.txt to hello.txt.",
+        "files": {"name.txt": "Ada"},
+        "verify": lambda end: end.read_text("hello.txt").strip() == "Ada",
+        "solution": [hg.Run("cp name.txt hello.txt")],
+    }
+    return hg.Task(**defaults | fields)
+
+
+def shell(env, command):
+    """The action that runs a command in this env's harness."""
+    return env.unwrapped.harness.tool_call_for(hg.Run(command))
+
+
+def play(env, *commands, task=None):
+    """Run commands and then answer. Returns the tools' results and the last step."""
+    env.reset(options={"task": task})
+    for action in [*(shell(env, command) for command in commands), "Done."]:
+        step = env.step(action)
+        if step[2] or step[3]:
+            return [text_of(m) for m in step[0]["messages"] if m["role"] == "tool"], step
+    raise AssertionError("The episode did not end.")
+
+
+def python(script, *arguments, env=None, prefix=(), **options):
+    """Start a script in a Python of its own."""
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)],
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def cli(*arguments, input="", env=None, prefix=(), cwd=None):
+    command = [
+        *prefix,
+        sys.executable,
+        "-P",
+        "-c",
+        "from harness_gym.cli import main; main()",
+        *map(str, arguments),
+    ]
+    return subprocess.run(
+        command, input=input, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True
+    )
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never held."
+        time.sleep(0.02)
+
+
+def descendants():
+    import psutil
+
+    return set(psutil.Process().children(recursive=True))

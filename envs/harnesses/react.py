@@ -7,7 +7,7 @@ from typing import Any
 
 from harness_gym.envs.env import HarnessEnv
 from harness_gym.envs.harness import ContextFullError, Harness, Session
-from harness_gym.errors import unknown
+from harness_gym.errors import UsageError, unknown
 from harness_gym.messages import FunctionCall, Message, Tool, call
 from harness_gym.sandbox import Backend, Sandbox
 from harness_gym.tasks import Read, Run, Write
@@ -44,8 +44,11 @@ class ReAct(Harness):
         self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]
     ) -> None:
         super().__init__(backend, profile, context_window, config)
-        for key in config.keys() - DEFAULTS.keys():
-            raise unknown("ReAct setting", key, DEFAULTS)
+        for key, value in config.items():
+            if key not in DEFAULTS:
+                raise unknown("ReAct setting", key, DEFAULTS)
+            if not isinstance(value, type(DEFAULTS[key])):
+                raise UsageError(f"The setting {key} must be of type {type(DEFAULTS[key]).__name__}.")
         self.config = {**DEFAULTS, **config}
 
     @property

@@ -29,7 +29,7 @@ _PLAIN_FIELDS = "task_id", "sample", "outcome", "error", "logs", "seconds"
 
 
 def episode_path(folder: Path, task_id: str, sample: int) -> Path:
-    readable = re.sub(r"[^A-Za-z0-9]+", "-", task_id).strip("-")[:100]
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", task_id).strip("-")[:100] or "task"
     digest = hashlib.sha256(ascii(task_id).encode()).hexdigest()[:12]
     return folder / f"{readable}.{digest}.{sample}{SUFFIX}"
 

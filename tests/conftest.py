@@ -1,0 +1,58 @@
+import functools
+from contextlib import ExitStack
+
+import gymnasium as gym
+import pytest
+
+from harness_gym.errors import SetupError
+from tests.support import require, task
+
+
+@functools.cache
+def why_not(env_id):
+    try:
+        with gym.make(env_id, tasks=task()) as env:
+            if env_id == "ReAct-v0":
+                env.reset()
+    except SetupError as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture(scope="session")
+def sandboxes():
+    """For tests that need this machine to run sandboxes."""
+    require(not why_not("ReAct-v0"), why_not("ReAct-v0"))
+
+
+@pytest.fixture(scope="session")
+def openclaw(sandboxes):
+    require(not why_not("OpenClaw-v0"), why_not("OpenClaw-v0"))
+
+
+@pytest.fixture(scope="session")
+def warm_gateway(openclaw):
+    """Holds the gateway of the default settings, so that it boots once for all tests."""
+    with gym.make("OpenClaw-v0", tasks=task()) as env:
+        env.reset()
+        env.step("Done.")
+        yield
+
+
+@pytest.fixture
+def make(sandboxes):
+    """`gym.make` or, with `num_envs`, `gym.make_vec`. What it makes is closed after the test."""
+    with ExitStack() as made:
+
+        def make(env_id="ReAct-v0", **arguments):
+            maker = gym.make_vec if "num_envs" in arguments else gym.make
+            return made.enter_context(maker(env_id, **{"tasks": task()} | arguments))
+
+        yield make
+
+
+@pytest.fixture(params=["ReAct-v0", "OpenClaw-v0"])
+def env_id(request):
+    if request.param == "OpenClaw-v0":
+        request.getfixturevalue("warm_gateway")
+    return request.param

@@ -1,0 +1,67 @@
+"""The package as users get it."""
+
+import doctest
+import importlib
+import pkgutil
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import harness_gym as hg
+from tests.support import python, require
+
+ROOT = Path(__file__).parents[1]
+UV = Path(sys.executable).with_name("uv")
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_elsewhere_it_runs_openclaw(source, openclaw, tmp_path):
+    require(
+        UV.exists() and shutil.which("git") and (ROOT / ".git").exists(),
+        "This test needs uv and a git clone.",
+    )
+    if source == "wheel":
+        run(UV, "build", "--out-dir", tmp_path, ROOT)  # By way of the sdist.
+        [target] = tmp_path.glob("*.whl")
+    else:
+        target = f"git+{ROOT.as_uri()}"
+    programs = tmp_path / "venv" / "bin"
+    run(UV, "venv", "--python", sys.executable, tmp_path / "venv")
+    run(UV, "pip", "install", "--python", programs / "python", target, cwd=tmp_path)
+
+    assert "success=True" in run(programs / "harness-gym", "run", "--solution", cwd=tmp_path)
+    [packages] = tmp_path.glob("venv/lib/*/site-packages")
+    assert not (packages / "envs").exists()
+    for arguments, extra in (
+        (["--model", "m"], "train"),
+        (["--model", "m", "--base-url", "http://127.0.0.1:1"], "api"),
+    ):
+        result = subprocess.run([programs / "harness-gym", "run", *arguments], capture_output=True, text=True)
+        assert f"pip install '.[{extra}]'" in result.stderr
+        assert "Traceback" not in result.stderr
+
+
+def test_importing_loads_nothing_heavy():
+    script = "import sys, harness_gym; print({'torch', 'aiohttp', 'openai', 'rattler'} & set(sys.modules))"
+    assert python(script).communicate()[0] == "set()\n"
+
+
+def test_every_public_name_exists():
+    assert all(getattr(hg, name) is not None for name in hg.__all__)
+    assert not hasattr(hg, "no_such_name")
+
+
+def test_the_examples_in_docstrings_run():
+    names = [module.name for module in pkgutil.walk_packages(hg.__path__, "harness_gym.")]
+    results = [doctest.testmod(importlib.import_module(name)) for name in names]
+    assert sum(result.attempted for result in results) > 0
+    assert sum(result.failed for result in results) == 0

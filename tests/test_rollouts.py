@@ -1,0 +1,141 @@
+import signal
+
+import gymnasium as gym
+import pytest
+
+import harness_gym as hg
+from harness_gym.errors import UsageError
+from tests.support import eventually, python, task
+
+TASKS = [task(id=f"t{n}", instruction=f"Copy it, {n}.") for n in range(3)]
+
+
+class Copier:
+    name, version = "copier", 7
+
+    def __init__(self):
+        self.episodes = 0
+
+    def __call__(self, observation):
+        if len(observation["messages"]) > 2:
+            return "Done."
+        self.episodes += 1
+        return {
+            "tool_calls": [{"function": {"name": "bash", "arguments": {"command": "cp name.txt hello.txt"}}}]
+        }
+
+
+def test_every_task_and_sample_comes_back_in_order(make):
+    episodes = hg.rollout(make(num_envs=4, tasks=TASKS), Copier(), samples=2)
+    assert [(e.task_id, e.sample, e.reward) for e in episodes] == [
+        (t.id, n, 1.0) for t in TASKS for n in (0, 1)
+    ]
+    first, second = episodes[0].calls
+    assert second.observation["messages"][2] == first.reply.message
+    assert second.observation["messages"][0] is first.observation["messages"][0]
+    origin = episodes[0].origin
+    assert (origin.harness, origin.profile, origin.policy, origin.policy_version) == (
+        "ReAct",
+        "lean",
+        "copier",
+        7,
+    )
+    assert "cp name.txt" in episodes[0].render()
+
+
+def test_rewards_are_the_outermost_wrappers(make):
+    env = gym.wrappers.TransformReward(make(), lambda reward: reward - 0.25)
+    [episode] = hg.rollout(env, "solution")
+    assert [call.reward for call in episode.calls] == [-0.25, 0.75]
+
+
+def test_an_episode_that_a_wrapper_truncates_is_scored(make):
+    [episode] = hg.rollout(make(max_episode_steps=1), "solution")
+    assert (episode.outcome, episode.reward) == ("step_limit", 1.0)
+
+
+def test_a_policy_cannot_change_the_record(make):
+    def vandal(observation):
+        observation["messages"].clear()
+        return "Done."
+
+    assert len(hg.rollout(make(), vandal)[0].calls[0].observation["messages"]) == 2
+
+
+def test_it_resumes(make, tmp_path):
+    pool, policy = make(num_envs=2, tasks=TASKS), Copier()
+    first = hg.rollout(pool, policy, tasks=TASKS[:2], out=tmp_path)
+    every = hg.rollout(pool, policy, out=tmp_path)
+    assert (policy.episodes, every[:2]) == (3, first)
+    assert hg.rollout(pool, policy, out=tmp_path) == every == hg.load_episodes(tmp_path)
+
+
+def test_it_does_not_mix_runs(make, tmp_path):
+    env = make()
+    hg.rollout(env, Copier(), out=tmp_path)
+    with pytest.raises(UsageError, match="policy was 'copier', is 'solution'"):
+        hg.rollout(env, "solution", out=tmp_path)
+    with pytest.raises(UsageError, match="task_hash was"):
+        hg.rollout(env, Copier(), tasks=task(files={}), out=tmp_path)
+
+
+def test_a_model_server_that_is_down_voids_episodes_until_a_resume(make, tmp_path):
+    def down(observation):
+        raise hg.InfraError("The server is down.")
+
+    env = make(tasks=TASKS)
+    [episode] = hg.rollout(env, down, tasks=TASKS[0], out=tmp_path)
+    assert (episode.valid, episode.outcome, episode.error) == (False, "infra_error", "The server is down.")
+    with pytest.raises(hg.InfraError, match=r"3 episodes in a row were invalid.*server is down"):
+        hg.rollout(env, down, out=tmp_path)
+    assert [episode.reward for episode in hg.rollout(env, "solution", out=tmp_path)] == [1.0] * 3
+
+
+def test_a_policys_error_stops_the_others_and_the_pool_lives_on(make):
+    def policy(observation):
+        if "2" in observation["messages"][1]["content"]:
+            raise KeyError("a bug")
+        return hg.call("bash", command="sleep 1000")
+
+    pool = make(num_envs=3, tasks=TASKS)
+    with pytest.raises(KeyError, match="a bug"):
+        hg.rollout(pool, policy)
+    assert [episode.reward for episode in hg.rollout(pool, "solution")] == [1.0] * 3
+
+
+@pytest.mark.parametrize("num_envs", [1, 3])
+def test_ctrl_c_keeps_what_was_finished_and_the_pool(sandboxes, tmp_path, num_envs):
+    process = python(
+        """
+        import sys, gymnasium as gym, harness_gym as hg
+        tasks = hg.load_tasks("files:test")[:5]
+        def policy(observation):
+            stall = observation["messages"][1]["content"] == tasks[4].instruction
+            return hg.call("bash", command="sleep 1000") if stall else "Done."
+        pool = gym.make_vec("ReAct-v0", int(sys.argv[2]), tasks=tasks)
+        try:
+            hg.rollout(pool, policy, out=sys.argv[1])
+        except KeyboardInterrupt:
+            print(sum(episode.reward for episode in hg.rollout(pool, "solution")))
+        """,
+        tmp_path,
+        num_envs,
+    )
+    eventually(lambda: len(hg.load_episodes(tmp_path)) == 4)
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=60) == ("5.0\n", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"policy": "gpt2"}, "hg.load_policy"),
+        ({"samples": 0}, "samples must be"),
+        ({"tasks": task(solution=None)}, "has no solution"),
+        ({"env_or_pool": "ReAct-v0"}, "gym.make"),
+        ({"out": __file__}, "Cannot keep episodes"),
+    ],
+)
+def test_bad_arguments_are_explained(make, arguments, message):
+    with pytest.raises(UsageError, match=message):
+        hg.rollout(**{"env_or_pool": make(), "policy": "solution"} | arguments)
