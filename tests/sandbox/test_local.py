@@ -77,6 +77,11 @@ def test_commands_report_output_and_codes():
         assert sh(sandbox, "yes | head -1").stderr == ""
 
 
+def test_python_starts_from_bytecode():
+    with started() as sandbox:
+        assert "bytecode is stale" not in sh(sandbox, "python3 -v -c 'import json, tarfile'").stderr
+
+
 def test_capped_output_keeps_its_head_and_tail():
     with started() as sandbox:
         output = sh(sandbox, "echo first; yes | head -c 30000000; echo last").stdout
