@@ -10,7 +10,8 @@ import harness_gym as hg
 def task(id, command, verify):
     return hg.Task(id=id, instruction="Make a file.", solution=[hg.Run(command)], verify=verify)
 good = task("good", "touch a", lambda end: end.exists("a"))
-bad = [task("unsolved", "true", lambda end: {"made": end.exists("a")}), task("free", "true", lambda end: True)]
+unsolved = task("unsolved", "true", lambda end: {"made": end.exists("a")})
+bad = [unsolved, task("free", "true", lambda end: True)]
 """
 
 

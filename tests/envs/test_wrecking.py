@@ -117,7 +117,7 @@ def test_limiting_the_guest(wreck):
 
 
 def test_too_many_processes(wreck):
-    spawn = "import os, time\nfor n in range(200):\n    os.fork() or (os.closerange(0, 3), time.sleep(99), os._exit(0))"
+    spawn = 'import subprocess; [subprocess.Popen(["sleep", "99"]) for _ in range(200)]'
     results, *_ = wreck(f"python3 -c '{spawn}'")
     assert "BlockingIOError" in results[0]
 

@@ -22,7 +22,9 @@ def post(body=HELLO, path="/v1/chat/completions", key="key", timeout=None, **hea
     connection.request("POST", path, body, {"Authorization": f"Bearer {key}", **headers})
     response = connection.getresponse()
     answer = json.load(response)
-    return answer["choices"][0]["message"]["content"] if response.status == 200 else [response.status, answer["error"]["type"]]
+    if response.status == 200:
+        return answer["choices"][0]["message"]["content"]
+    return [response.status, answer["error"]["type"]]
 """
 
 
