@@ -1,5 +1,6 @@
 """`harness-gym train`"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,8 @@ def train(
     ] = None,
 ) -> None:
     """Score a model, train it with SFT and PPO, and score it after each. Run it again to resume."""
+    # Before torch loads: its threads would spin while they wait, on the cores that the harness needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from harness_gym.train.config import load_config
     from harness_gym.train.stages import run
 

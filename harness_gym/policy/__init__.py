@@ -43,7 +43,7 @@ def load_policy(  # type: ignore[misc]
         temperature: 0 is greedy. The default is 1, or the server's.
         max_tokens: The longest reply. The default is 1024, or the server's.
         lora: The rank of a new adapter, which makes the policy trainable.
-        freeze_prompt: The adapter acts only after the system prompt, which is then computed once per run.
+        freeze_prompt: The adapter acts only on the reply, so prompts stay cached and need no gradient.
         device: The default is "cuda" if there is one, else "cpu".
         dtype: "float32" or "bfloat16". The default is "bfloat16" on a GPU that has it.
         seed: For a new adapter's weights, and for sampling.
@@ -52,9 +52,9 @@ def load_policy(  # type: ignore[misc]
         raise UsageError(f"model must be a model's name or a folder, not {model!r}.")
     if temperature is not None and not (isinstance(temperature, int | float) and 0 <= temperature < math.inf):
         raise UsageError(f"temperature must be a number, 0 or more, not {temperature!r}.")
-    for name, count in {"max_tokens": max_tokens, "lora": lora}.items():
-        if count is not None and (type(count) is not int or count < 1):
-            raise UsageError(f"{name} must be a whole number, 1 or more, not {count!r}.")
+    for name, count, least in (("max_tokens", max_tokens, 1), ("lora", lora, 1), ("seed", seed, 0)):
+        if count is not None and (type(count) is not int or count < least):
+            raise UsageError(f"{name} must be a whole number, {least} or more, not {count!r}.")
 
     if base_url is not None:
         if lora or freeze_prompt or device or dtype:

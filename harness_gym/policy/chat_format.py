@@ -1,5 +1,6 @@
 """Between messages and a model's token ids."""
 
+import itertools
 import json
 import threading
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ _FOR_BASE_MODELS = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role + ':\\n' + m.content + eos_token + '\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
-_LONGEST_MARK = 16
 
 
 class ChatFormat:
@@ -77,17 +77,11 @@ class ChatFormat:
         message = parse_reply(text, self.syntax, tools, thinking=self._thinking(prompt))
         return Reply(message, "stop" if stopped else "length")
 
-    def end_of_system_prompt(self) -> list[int] | None:
-        """Tokens that come between the system prompt and the user's first words, and at no other turn."""
-        openings = []
-        for rules, tool in (("Be brief.", _tool("look", "string")), ("Say 1", _tool("add", "integer"))):
-            a, b = (self._render([_say("system", rules), _say("user", text)], [tool]) for text in "ab")
-            openings.append(a[: _common(a, b)])
-        size = min(_common(openings[0][::-1], openings[1][::-1]), _LONGEST_MARK)
-        mark = openings[0][len(openings[0]) - size :]
-        later = self._render([*_PROBE, _say("assistant", "ok"), _say("user", "more")], _PROBE_TOOLS)
-        once = sum(later[i : i + size] == mark for i in range(len(later))) == 1
-        return mark if once and any(self._text([id]) in self._control for id in mark) else None
+    def reply_header(self) -> list[int]:
+        """The tokens that end every prompt, from a control token on, so that no text can imitate them."""
+        after_user, after_tool = (self._render(_PROBE[:n], _PROBE_TOOLS, prompt=True) for n in (2, 4))
+        ending = after_user[len(after_user) - _common(after_user[::-1], after_tool[::-1]) :]
+        return list(itertools.dropwhile(lambda id: self._text([id]) not in self._control, ending))
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], prompt: bool = False) -> list[int]:
         turns = to_turns(messages)
@@ -98,7 +92,7 @@ class ChatFormat:
             with self._lock:
                 ids: Any = self.tokenizer.apply_chat_template(
                     turns,
-                    tools=list(tools) or None,  # type: ignore[arg-type]
+                    tools=list(tools) or None,
                     chat_template=None if self.tokenizer.chat_template else _FOR_BASE_MODELS,
                     add_generation_prompt=prompt,
                     sanitize_control_tokens=True,
@@ -172,8 +166,8 @@ class ChatFormat:
             prompt, sampled = self.encode(asked), self.encode_reply(asked, _PROBE[2])
         except UsageError:
             return None
-        syntax: Syntax
-        for syntax in get_args(Syntax):
+        syntaxes: tuple[Syntax, ...] = get_args(Syntax)
+        for syntax in syntaxes:
             message = parse_reply(self._text(sampled), syntax, _PROBE_TOOLS, thinking=self._thinking(prompt))
             if [json.loads(c["function"]["arguments"]) for c in message.get("tool_calls", [])] == [{"x": 7}]:
                 return syntax

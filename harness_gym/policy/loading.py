@@ -46,9 +46,9 @@ def load_model(
         own_tokenizer = Path(source, "tokenizer_config.json").exists()
         format = ChatFormat(AutoTokenizer.from_pretrained(source if own_tokenizer else base))
         if freeze_prompt and not saved:
-            invocation = format.end_of_system_prompt()
+            invocation = format.reply_header()
         if (freeze_prompt or invocation) and not (packs and invocation):
-            lack = "template marks no end of the system prompt" if packs else "attention cannot be packed"
+            lack = "template has no token that opens a reply" if packs else "attention cannot be packed"
             raise UsageError(f"The prompt of {name} cannot be frozen, since its {lack}. Use a plain LoRA.")
 
         network: Any = AutoModelForCausalLM.from_pretrained(

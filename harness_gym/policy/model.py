@@ -3,8 +3,10 @@
 import copy
 import secrets
 import shutil
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from harness_gym.errors import UsageError
@@ -51,15 +54,30 @@ class Model:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     def frozen_length(self, prompt: Ids) -> int:
-        """How many of a prompt's tokens come before the adapter acts: all, if it never does. PEFT's rule."""
+        """How many tokens come before the adapter acts. As in PEFT, it does from the last invocation on."""
         if not self.invocation:
             return 0
-        size = len(self.invocation)
-        starts = np.flatnonzero(prompt == self.invocation[0])[::-1].tolist()
-        return next((i for i in starts if prompt[i : i + size].tolist() == self.invocation), len(prompt))
+        for start in np.flatnonzero(prompt == self.invocation[0])[::-1].tolist():
+            if prompt[start : start + len(self.invocation)].tolist() == self.invocation:
+                return int(start)
+        words = self.format.tokenizer.decode(self.invocation)
+        raise UsageError(f"The adapter of {self.name} acts only after {words!r}, which this prompt lacks.")
 
-    def adapted(self, active: bool) -> AbstractContextManager[object]:
-        return nullcontext() if active or self.adapter is None else self.adapter.disable_adapter()
+    @contextmanager
+    def adapted(self, active: bool) -> Iterator[None]:
+        """Run with or without the adapter. PEFT's own switch takes as long as a step of decoding."""
+        switched_off = [] if active else self._adapter_layers
+        try:
+            for layer in switched_off:
+                layer._disable_adapters = True
+            yield
+        finally:
+            for layer in switched_off:
+                layer._disable_adapters = False
+
+    @cached_property
+    def _adapter_layers(self) -> list[BaseTunerLayer]:
+        return [module for module in self.network.modules() if isinstance(module, BaseTunerLayer)]
 
     def forward(
         self, ids: NDArray[Any], positions: NDArray[Any], layout: attention.Layout, rows: NDArray[Any]

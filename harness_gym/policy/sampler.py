@@ -10,7 +10,8 @@ import torch
 
 from harness_gym.errors import HarnessGymError
 from harness_gym.messages import Tokens
-from harness_gym.policy.decoding import BatchDecoder, Decoder, Request
+from harness_gym.policy.batching import BatchDecoder
+from harness_gym.policy.decoding import Decoder, Request
 from harness_gym.policy.model import Model
 
 _MAX_BATCH = 64

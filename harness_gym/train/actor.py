@@ -10,17 +10,17 @@ from torch import Tensor
 
 from harness_gym.errors import HarnessGymError, UsageError
 from harness_gym.messages import Tokens
-from harness_gym.policy.attention import Block, Layout
-from harness_gym.policy.decoding import BatchDecoder
+from harness_gym.policy.attention import Layout
+from harness_gym.policy.batching import BatchDecoder
 from harness_gym.policy.local import LocalPolicy
 from harness_gym.train.packing import pack
 from harness_gym.train.settings import UpdateSettings
 
 
 class Scored(NamedTuple):
-    """Some sampled tokens. `index` counts through those of all the calls; `hidden` is what predicted each."""
+    """Sampled tokens. `indices` count through those of all the calls; `hidden` is what predicted each."""
 
-    index: Tensor
+    indices: Tensor
     logprobs: Tensor
     hidden: Tensor
 
@@ -39,10 +39,6 @@ class Actor:
             self.weights.values(), settings.learning_rate, (0.9, 0.98), fused=True
         )
 
-    def learns_from(self, call: Tokens) -> bool:
-        """False where the adapter never acts, as in a call that lacks the prompt that it is set to follow."""
-        return len(call.sampled) > 0 and self.model.frozen_length(call.prompt) < len(call.prompt)
-
     def score(self, calls: Sequence[Tokens]) -> Iterator[Scored]:
         """One tree at a time, so that the caller can run each one's backward pass before the next."""
         model, decoder = self.model, self.policy.sampler.decoder
@@ -51,9 +47,8 @@ class Actor:
         frozen = [model.frozen_length(call.prompt) for call in calls]
         for tree in pack(calls, frozen, self.settings.token_budget if model.packs else 0):
             with self.policy.sampler.paused():
-                with torch.no_grad():
-                    past = decoder.frozen(tree.frozen) if isinstance(decoder, BatchDecoder) else []
-                layout = Layout([*tree.blocks, *(Block(slice(None), store) for store in past)])
+                past = decoder.frozen_blocks(tree.frozen) if isinstance(decoder, BatchDecoder) else []
+                layout = Layout([*tree.blocks, *past])
                 logits, hidden = model.forward(tree.ids, tree.positions, layout, tree.rows)
             index = model.tensor(tree.targets)
             logits = logits / temperatures[index, None]

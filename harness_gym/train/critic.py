@@ -15,4 +15,4 @@ class ValueHead(torch.nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         # Scaled so that one step of Adam moves a value by at most about the learning rate, in any model.
         features = torch.nn.functional.normalize(hidden.detach(), dim=-1) / len(self.weight) ** 0.5
-        return features @ self.weight + self.bias
+        return torch.matmul(features, self.weight) + self.bias

@@ -15,12 +15,12 @@ from harness_gym.policy.prefix_cache import common_length
 
 @dataclass(frozen=True)
 class Tree:
-    """One forward pass: `ids` in depth-first order, after the `frozen` prefix, which is not computed.
+    """One forward pass: `ids` in depth-first order. Each slice of rows in `frozen` follows a cached prefix.
 
     Row `rows[i]` predicts sampled token `targets[i]`, counting through all the calls that were packed.
     """
 
-    frozen: Ids
+    frozen: list[tuple[slice, Ids]]
     ids: Ids
     positions: NDArray[np.int64]
     blocks: list[Block]
@@ -47,13 +47,12 @@ def pack(calls: Sequence[Tokens], frozen: Sequence[int], budget: int) -> Iterato
     size = 0
     for chain in _chains(calls, frozen):
         common = _shared(chains[-1], chain) if chains else -1
-        if common < 0 or size + len(chain.ids) - common > budget:
-            if chains:
-                yield _tree(chains, shared)
-            chains, shared, size, common = [], [], 0, chain.frozen
+        if chains and size + len(chain.ids) - max(common, chain.frozen) > budget:
+            yield _tree(chains, shared)
+            chains, shared, size, common = [], [], 0, -1
         chains.append(chain)
         shared.append(common)
-        size += len(chain.ids) - common
+        size += len(chain.ids) - max(common, chain.frozen)
     if chains:
         yield _tree(chains, shared)
 
@@ -67,7 +66,7 @@ def _chains(calls: Sequence[Tokens], frozen: Sequence[int]) -> list[_Chain]:
         each.append(_Chain(ids, length, [len(call.prompt) - 1 + steps], [first + steps]))
         first += len(steps)
     leaves: list[_Chain] = []
-    for chain in sorted(each, key=lambda chain: (chain.frozen, chain.ids.tobytes())):
+    for chain in sorted(each, key=lambda chain: (chain.ids[: chain.frozen].tobytes(), chain.ids.tobytes())):
         if leaves and _shared(leaves[-1], chain) == len(leaves[-1].ids):
             extended = leaves.pop()
             chain.depths.extend(extended.depths)
@@ -83,26 +82,27 @@ def _shared(a: _Chain, b: _Chain) -> int:
 
 
 def _tree(chains: Sequence[_Chain], shared: Sequence[int]) -> Tree:
-    """Each chain adds one run of rows: what it does not share with the chain before it."""
-    runs = [chain.ids[common:] for chain, common in zip(chains, shared, strict=True)]
+    """Each chain adds one run of rows: what is neither frozen nor shared with the chain before it."""
+    depths = [max(common, chain.frozen) for chain, common in zip(chains, shared, strict=True)]
+    runs = [chain.ids[depth:] for chain, depth in zip(chains, depths, strict=True)]
     starts = np.cumsum([0, *map(len, runs)]).tolist()
     row_at_depth = np.zeros(max(len(chain.ids) for chain in chains), np.int64)
-    blocks, rows, positions = [], [], []
-    for i, chain in enumerate(chains):
-        row_at_depth[shared[i] : len(chain.ids)] = np.arange(starts[i], starts[i + 1])
-        rows.append(row_at_depth[np.concatenate(chain.depths)])
-        positions.append(np.arange(shared[i], len(chain.ids)))
+    frozen, blocks, rows, positions = [], [], [], []
+    for i, (chain, depth) in enumerate(zip(chains, depths, strict=True)):
         run = slice(starts[i], starts[i + 1])
+        row_at_depth[depth : len(chain.ids)] = np.arange(run.start, run.stop)
+        rows.append(row_at_depth[np.concatenate(chain.depths)])
+        positions.append(np.arange(depth, len(chain.ids)))
+        frozen.append((run, chain.ids[: chain.frozen]))
         blocks.append(Block(run, run, causal=True))
         # Later runs see ever less of this one. Those that see as much share a block.
         first = i + 1
-        while first < len(chains) and shared[first] > shared[i]:
+        while first < len(chains) and shared[first] > depth:
             last = next((j for j in range(first, len(chains)) if shared[j] < shared[first]), len(chains))
-            seen = slice(starts[i], starts[i] + shared[first] - shared[i])
+            seen = slice(run.start, run.start + shared[first] - depth)
             blocks.append(Block(slice(starts[first], starts[last]), seen))
             first = last
     targets = np.concatenate([targets for chain in chains for targets in chain.targets])
-    frozen = chains[0].ids[: chains[0].frozen]
     return Tree(
         frozen, np.concatenate(runs), np.concatenate(positions), blocks, np.concatenate(rows), targets
     )

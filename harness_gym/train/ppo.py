@@ -20,7 +20,7 @@ from harness_gym.train.checkpoints import Checkpoints, restore_optimizer
 from harness_gym.train.collecting import Collector
 from harness_gym.train.critic import ValueHead
 from harness_gym.train.losses import approximate_kl, clipped_policy_loss, value_loss
-from harness_gym.train.settings import PPOSettings
+from harness_gym.train.settings import PPOSettings, whole_number
 
 # How far rounding alone may move a log-probability, on average.
 _ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -55,8 +55,8 @@ class PPO:
         self._actor = Actor(policy, self._settings)
         if policy.temperature == 0:
             raise UsageError("PPO explores by sampling. Load the policy with a temperature above 0.")
+        self._seed = whole_number("seed", seed, 0)
         self._collector = Collector(pool, policy, seed)
-        self._seed = seed
         model = policy.model
         self._critic = ValueHead(model.network.get_output_embeddings().weight.shape[1]).to(model.device)
         self._critic_optimizer = torch.optim.Adam(
@@ -72,8 +72,7 @@ class PPO:
 
     def learn(self, episodes: int) -> list[dict[str, float]]:
         """Train until `episodes` are played, counting earlier ones. Returns the metrics of every batch."""
-        if type(episodes) is not int or episodes < 1:
-            raise UsageError(f"episodes must be a whole number, 1 or more, not {episodes!r}.")
+        whole_number("episodes", episodes, 1)
         played = int(self._history[-1]["episodes"]) if self._history else 0
         while played < episodes:
             batch = self._collector.collect(played, min(self._settings.batch_size, episodes - played))
@@ -100,8 +99,7 @@ class PPO:
         trajectories = [trajectory for episode in episodes if (trajectory := self._turns(episode)).calls]
         if not trajectories:
             raise UsageError(
-                "No call of a batch can be trained on: the prompts fill the model's context, "
-                "or freeze_prompt is set and they have no tools."
+                "The first prompt of every episode fills the model's context. Use another model."
             )
         size, epochs = self._settings.minibatch_size, self._settings.epochs
         random = np.random.default_rng([self._seed, len(self._history)])
@@ -118,10 +116,10 @@ class PPO:
         return {**dict(zip(("policy_loss", "value_loss", "kl"), means, strict=True)), "logprob_gap": gap}
 
     def _turns(self, episode: Episode) -> _Trajectory:
-        """A call with nothing to train on, such as one that overflowed, hands its reward to a neighbour."""
+        """A call that overflowed has no tokens, so its reward goes to a neighbour."""
         trajectory, unclaimed = _Trajectory(), 0.0
         for call in episode.calls:
-            if call.reply.tokens is not None and self._actor.learns_from(call.reply.tokens):
+            if call.reply.tokens is not None:
                 trajectory.calls.append(call.reply.tokens)
                 trajectory.rewards.append(0.0)
             unclaimed += call.reward

@@ -16,7 +16,7 @@ from harness_gym.messages import Tokens
 from harness_gym.policy.local import LocalPolicy
 from harness_gym.train.actor import Actor
 from harness_gym.train.checkpoints import Checkpoints
-from harness_gym.train.settings import SFTSettings
+from harness_gym.train.settings import SFTSettings, whole_number
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30
 
@@ -38,7 +38,7 @@ class SFT:
     ) -> None:
         self._settings = SFTSettings.checked(settings)
         self._actor = Actor(policy, self._settings)
-        self._seed = seed
+        self._seed = whole_number("seed", seed, 0)
         self._episodes = self._encode(episodes)
         self._history: list[dict[str, float]] = []
         self._checkpoints = Checkpoints(out, "sft", self._actor)
@@ -53,8 +53,7 @@ class SFT:
 
     def learn(self, epochs: int = 1) -> list[dict[str, float]]:
         """Train until `epochs` are done, counting earlier ones. Returns the loss of every step."""
-        if type(epochs) is not int or epochs < 1:
-            raise UsageError(f"epochs must be a whole number, 1 or more, not {epochs!r}.")
+        whole_number("epochs", epochs, 1)
         size = self._settings.minibatch_size
         per_epoch = math.ceil(len(self._episodes) / size)
         steps, saved = epochs * per_epoch, time.monotonic()
@@ -96,13 +95,13 @@ class SFT:
                 reply = np.array(model.format.encode_reply(call.observation, call.reply), np.int32)
                 tokens = Tokens(prompt, reply, np.zeros(len(reply), np.float32))
                 fits = len(prompt) + len(reply) <= model.context_window
-                if fits and call.reply.finish_reason == "stop" and self._actor.learns_from(tokens):
+                if fits and call.reply.finish_reason == "stop":
                     calls.append(tokens)
                 else:
                     left_out += 1
             if calls:
                 encoded.append(calls)
-        why = "cut off, longer than the model's context, or without the frozen prompt"
+        why = "cut off or longer than the model's context"
         if not encoded:
             raise UsageError(f"None of the {len(given)} episodes can be learned: they are invalid, {why}.")
         if left_out:

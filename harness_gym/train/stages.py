@@ -137,7 +137,9 @@ def _check_same_run(path: Path, now: dict[str, Any], out: Path) -> None:
     before = record["config"]
     for key in sorted((before.keys() | now.keys()) - _FREE):
         # Nothing stored depends on a stage's settings until it has a checkpoint, or a later stage has.
-        begun = {"ppo": ["ppo/checkpoint.pt"], "sft": ["teacher", "ppo/checkpoint.pt"]}.get(key.split(".")[0])
+        begun = {"ppo": ["ppo/checkpoint.pt"], "sft": ["sft/checkpoint.pt", "ppo/checkpoint.pt"]}.get(
+            key.split(".")[0]
+        )
         if before.get(key) != now.get(key) and any((out / name).exists() for name in begun or ["."]):
             raise UsageError(
                 f"{out} holds a run with {key} = {before.get(key)!r}, not {now.get(key)!r}. "
@@ -146,7 +148,7 @@ def _check_same_run(path: Path, now: dict[str, Any], out: Path) -> None:
 
 
 def _flat(config: Config) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.model_dump(mode="json", exclude_none=True).items():
         flat |= (
             {f"{name}.{key}": item for key, item in value.items()}

@@ -82,7 +82,7 @@ def test_long_prompts_and_replies_cross_chunks(llama, tmp_path):
 
 
 def test_a_cache_that_holds_nothing_changes_nothing(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("harness_gym.policy.decoding._CPU_CACHE_BYTES", 1)
+    monkeypatch.setattr("harness_gym.policy.batching._CPU_CACHE_BYTES", 1)
     policy = tiny.load(llama, freeze_prompt=True)
     assert_sampled_from(tiny.plain_peft(policy, llama, tmp_path), sample_together(policy))
 
@@ -94,9 +94,9 @@ def test_a_shared_prefix_and_an_earlier_reply_are_computed_once(llama):
     policy.sampler.sample(
         Request(np.concatenate([first.prompt, first.sampled, [5, 6]], dtype=np.int32), 1, 1.0)
     )
-    assert passes == [3]
+    assert sum(passes) == 3
     policy(ask("Write b."))
-    assert passes[1] < 20
+    assert sum(passes) < 40
 
 
 @pytest.mark.parametrize(("freeze_prompt", "recomputed"), [(False, True), (True, False)])
@@ -106,7 +106,7 @@ def test_only_a_frozen_prompt_outlives_an_update(llama, freeze_prompt, recompute
     tiny.perturb(policy)
     passes = record_passes(policy)
     policy(ask("Write a."))
-    assert passes[0] == len(prompt) if recomputed else passes[0] < 50
+    assert sum(passes) >= len(prompt) if recomputed else sum(passes) < 25
 
 
 def test_concurrent_calls_decode_in_one_batch(llama):

@@ -41,7 +41,7 @@ def all_logprobs(actor, calls):
     logprobs = torch.full_like(actor.flat(call.logprobs for call in calls), torch.nan)
     with torch.no_grad():
         for scored in actor.score(calls):
-            logprobs[scored.index] = scored.logprobs
+            logprobs[scored.indices] = scored.logprobs
     return logprobs
 
 

@@ -25,9 +25,10 @@ def contexts(tree):
         block = np.ones_like(sees[rows, keys])
         sees[rows, keys] += np.tril(block) if causal else block
     assert sees.max() == 1
+    frozen = [prefix for rows, prefix in tree.frozen for _ in tree.ids[rows]]
     for row, seen in enumerate(sees == 1):
-        assert tree.positions[seen].tolist() == list(range(len(tree.frozen), tree.positions[row] + 1))
-    return [[*tree.frozen, *tree.ids[seen]] for seen in sees == 1]
+        assert tree.positions[seen].tolist() == list(range(len(frozen[row]), tree.positions[row] + 1))
+    return [[*frozen[row], *tree.ids[seen]] for row, seen in enumerate(sees == 1)]
 
 
 @pytest.mark.parametrize("budget", [0, 12, 1000])
@@ -37,7 +38,8 @@ def test_each_sampled_token_is_predicted_once_from_its_own_context(budget):
         calls = random_calls(random)
         expected = [[*call.prompt, *call.sampled[:i]] for call in calls for i in range(len(call.sampled))]
         found = []
-        for tree in pack(calls, random.choice([0, 2], len(calls)).tolist(), budget):
+        frozen = [random.choice([0, 2, len(call.prompt) - 1]) for call in calls]
+        for tree in pack(calls, frozen, budget):
             assert len(tree.ids) <= budget or len(tree.blocks) == 1
             seen = contexts(tree)
             found += [(target, seen[row]) for row, target in zip(tree.rows, tree.targets, strict=True)]

@@ -1,0 +1,144 @@
+"""Continuous batching: replies join and leave one running batch, and share the cache of their prompts."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness_gym.policy.attention import Block, Layout
+from harness_gym.policy.decoding import Decoder, Request
+from harness_gym.policy.model import Ids, Model
+from harness_gym.policy.prefix_cache import PrefixCache
+
+_PREFILL_TOKENS = 4096
+# A shorter run of cached tokens costs less to copy than to attend to in a block of its own.
+_WORTH_A_BLOCK = 256
+# Fewer tokens than this ride along with the next step of decoding.
+_WORTH_A_PASS = 16
+_CPU_CACHE_BYTES = 2 << 30
+_GPU_CACHE_SHARE = 0.2
+
+
+@dataclass(eq=False)
+class _Reply:
+    """A reply under way. It attends to `shared` and to `own[:filled]`, which starts with `copied` tokens."""
+
+    request: Request
+    keys: Ids
+    shared: list[Tensor]
+    own: Tensor
+    copied: int
+    filled: int
+    unread: list[int]
+
+
+class BatchDecoder(Decoder):
+    """In the cache, a token that the adapter does not act on has the key `~id`, and outlives updates."""
+
+    def __init__(self, model: Model, seed: int) -> None:
+        super().__init__(model, seed)
+        size = _CPU_CACHE_BYTES
+        if model.device.type == "cuda":
+            size = int(torch.cuda.get_device_properties(model.device).total_memory * _GPU_CACHE_SHARE)
+        self._cache = PrefixCache(size)
+        self._replies: list[_Reply] = []
+
+    def __len__(self) -> int:
+        return len(self._replies)
+
+    def start(self, request: Request) -> None:
+        prompt, frozen = request.prompt, self.model.frozen_length(request.prompt)
+        keys = np.concatenate([~prompt[:frozen], prompt[frozen:]])
+        read = frozen if len(keys) - frozen < _WORTH_A_PASS else len(keys) - 1
+        self._prefill(keys[:read])
+        shared, short = _long_and_short(self._cache.lookup(keys[:read]))
+        own, copied = torch.cat([*short, self.model.empty_store(_WORTH_A_BLOCK)], 3), _length(short)
+        self._replies.append(_Reply(request, keys, shared, own, copied, copied, prompt[read:].tolist()))
+        self._replies.sort(key=lambda reply: [store.data_ptr() for store in reply.shared])
+        self._cache.trim()
+
+    def step(self) -> None:
+        self._choose([reply.request for reply in self._replies], self._decode(self._replies))
+        for reply in list(self._replies):
+            reply.unread = reply.request.sampled[-1:]
+            if reply.request.result.done():
+                self._replies.remove(reply)
+                keys = np.concatenate([reply.keys, np.array(reply.request.sampled[:-1], np.int32)])
+                self._cache.insert(keys, reply.own[:, :, :, reply.copied : reply.filled])
+                self._cache.trim()
+
+    def reset(self) -> None:
+        self._replies.clear()
+        self._cache.discard(lambda keys: bool(keys[0] >= 0))
+
+    @torch.no_grad()
+    def frozen_blocks(self, prefixes: Sequence[tuple[slice, Ids]]) -> list[Block]:
+        """Let each slice of rows attend to a prefix that the adapter does not act on."""
+        for _, prefix in prefixes:
+            self._prefill(~prefix)
+        blocks = _merged((rows, _compact(self._cache.lookup(~prefix))) for rows, prefix in prefixes)
+        self._cache.trim()
+        return blocks
+
+    def _prefill(self, keys: Ids) -> None:
+        """Compute whatever the cache lacks of `keys`."""
+        frozen = int((keys < 0).sum())
+        while (start := _length(past := self._cache.lookup(keys))) < len(keys):
+            stop = min(start + _PREFILL_TOKENS, frozen if start < frozen else len(keys))
+            rows, store = slice(None), self.model.empty_store(stop - start)
+            blocks = [Block(rows, rows, causal=True), *(Block(rows, stored) for stored in _compact(past))]
+            ids = keys[start:stop] if start >= frozen else ~keys[start:stop]
+            with self.model.adapted(start >= frozen):
+                self.model.forward(ids, np.arange(start, stop), Layout(blocks, [(rows, store)]), np.arange(0))
+            self._cache.insert(keys[:stop], store)
+
+    def _decode(self, replies: Sequence[_Reply]) -> Tensor:
+        """Read each reply's unread tokens, and return the logits of its next one."""
+        ids: list[int] = []
+        positions: list[int] = []
+        blocks, writes, shared = [], [], []
+        for reply in replies:
+            count, before = len(reply.unread), reply.filled
+            rows, end = slice(len(ids), len(ids) + count), len(reply.keys) + len(reply.request.sampled)
+            ids += reply.unread
+            positions += range(end - count, end)
+            reply.filled += count
+            if reply.filled > reply.own.shape[3]:
+                reply.own = torch.cat([reply.own, self.model.empty_store(_WORTH_A_BLOCK)], 3)
+            writes.append((rows, reply.own.narrow(3, before, count)))
+            if count > 1:
+                blocks.append(Block(rows, rows, causal=True))
+            if seen := before if count > 1 else reply.filled:
+                blocks.append(Block(rows, reply.own.narrow(3, 0, seen)))
+            shared.append((rows, reply.shared))
+        layout = Layout([*blocks, *_merged(shared)], writes)
+        last_rows = np.array([rows.stop - 1 for rows, _ in writes])
+        return self.model.forward(np.array(ids), np.array(positions), layout, last_rows)[0]
+
+
+def _merged(readers: Iterable[tuple[slice, Sequence[Tensor]]]) -> list[Block]:
+    """Neighbouring rows that attend to the same store do so in one block."""
+    blocks: dict[tuple[int, int, int], Block] = {}
+    for rows, stores in readers:
+        for store in stores:
+            identity = store.data_ptr(), store.shape[3]
+            above = blocks.pop((*identity, rows.start), Block(rows, store))
+            blocks[*identity, rows.stop] = Block(slice(above.rows.start, rows.stop), store)
+    return list(blocks.values())
+
+
+def _length(stores: Sequence[Tensor]) -> int:
+    return sum(store.shape[3] for store in stores)
+
+
+def _long_and_short(stores: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    long = [store for store in stores if store.shape[3] >= _WORTH_A_BLOCK]
+    return long, [store for store in stores if store.shape[3] < _WORTH_A_BLOCK]
+
+
+def _compact(stores: Sequence[Tensor]) -> list[Tensor]:
+    """The same keys in fewer stores. Attention does not depend on their order."""
+    long, short = _long_and_short(stores)
+    return [*long, torch.cat(short, 3)] if short else long

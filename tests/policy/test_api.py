@@ -1,0 +1,138 @@
+import json
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import harness_gym as hg
+from harness_gym.errors import SetupError, UsageError
+
+ASKED = {"messages": [{"role": "user", "content": "hi"}], "tools": []}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.requests.append(
+            (self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        )
+        answers = self.server.answers
+        status, body = answers.pop(0) if len(answers) > 1 else answers[0]
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def completion(message, finish_reason="stop", **more):
+    return 200, {"choices": [{"message": message, "finish_reason": finish_reason}], **more}
+
+
+def failure(status, text="no"):
+    return status, {"error": {"message": text}}
+
+
+@pytest.fixture
+def server():
+    """Gives its `answers` in turn, and the last one for ever."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.answers = [], [completion({"content": "hello"})]
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_it_keeps_calls_reasoning_usage_and_the_finish_reason(server):
+    message = {**hg.call("read", path="a"), "reasoning": "Hm."}
+    server.answers = [completion(message, "length", usage={"prompt_tokens": 5, "completion_tokens": 2})]
+    tools = [{"type": "function", "function": {"name": "read"}}]
+    reply = hg.load_policy("m", base_url=server.url, temperature=0, max_tokens=9)({**ASKED, "tools": tools})
+    assert (reply.message["tool_calls"], reply.message["reasoning_content"]) == (message["tool_calls"], "Hm.")
+    assert (reply.finish_reason, reply.usage) == ("length", hg.Usage(5, 2))
+    assert server.requests[0][1] == {**ASKED, "model": "m", "tools": tools, "temperature": 0, "max_tokens": 9}
+
+
+def test_it_sends_no_empty_tools_and_no_lone_surrogates(server):
+    hg.load_policy("m", base_url=server.url)(
+        {"messages": [{"role": "user", "content": "\ud800"}], "tools": []}
+    )
+    assert server.requests[0][1] == {"model": "m", "messages": [{"role": "user", "content": "\ufffd"}]}
+
+
+def test_openais_key_goes_to_no_other_server(server, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "made-up-secret")
+    hg.load_policy("m", base_url=server.url)(ASKED)
+    hg.load_policy("m", base_url=server.url, api_key="given")(ASKED)
+    assert not any("made-up-secret" in str(headers) for headers, _ in server.requests)
+    assert server.requests[1][0]["Authorization"] == "Bearer given"
+
+
+def test_a_passing_failure_is_retried(server):
+    server.answers = [failure(503), failure(429), *server.answers]
+    assert hg.load_policy("m", base_url=server.url)(ASKED).message["content"] == "hello"
+
+
+@pytest.mark.parametrize(
+    ("answer", "error", "message"),
+    [
+        (failure(500), hg.InfraError, "still fails"),
+        (failure(429), hg.InfraError, "still fails"),
+        ((200, b"<html>\x1b[2J"), hg.InfraError, r"not a chat completion: <html>\\x1b"),
+        ((200, {"choices": []}), hg.InfraError, "not a chat completion"),
+        (failure(401), UsageError, "api_key"),
+        (failure(404), UsageError, "no model 'm'"),
+        (failure(400, "tools are off"), UsageError, "tools are off"),
+    ],
+)
+def test_failures(server, answer, error, message):
+    server.answers = [answer]
+    with pytest.raises(error, match=message):
+        hg.load_policy("m", base_url=server.url)(ASKED)
+
+
+def test_a_server_that_is_down(monkeypatch):
+    monkeypatch.setattr("harness_gym.policy.api._RETRIES", 0)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(hg.InfraError, match="does not answer"):
+            hg.load_policy("m", base_url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1")(ASKED)
+
+
+@pytest.mark.parametrize("text", ["This model's maximum context length is 8 tokens", "prompt is too long"])
+def test_a_full_context_is_no_error(server, text):
+    server.answers = [failure(400, text)]
+    assert hg.load_policy("m", base_url=server.url)(ASKED).finish_reason == "context_overflow"
+
+
+def test_bad_options(server):
+    with pytest.raises(UsageError, match="must look like"):
+        hg.load_policy("m", base_url=server.url.removeprefix("http://"))
+    with pytest.raises(UsageError, match="for local models"):
+        hg.load_policy("m", base_url=server.url, lora=4)
+
+
+def test_a_missing_extra_says_how_to_get_it(server, monkeypatch):
+    monkeypatch.setattr("harness_gym.errors.missing_from_extra", lambda _: ["something"])
+    with pytest.raises(SetupError, match=r"\[api\]"):
+        hg.load_policy("m", base_url=server.url)
+    with pytest.raises(SetupError, match=r"\[train\]"):
+        hg.load_policy("m")
+    with pytest.raises(SetupError, match=r"\[train\]"):
+        _ = hg.train.PPO
+
+
+def test_it_needs_no_torch(server):
+    script = f"""
+import sys, harness_gym as hg
+hg.ChatFormat, hg.load_policy("m", base_url={server.url!r})({ASKED})
+assert not {{"torch", "transformers"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
