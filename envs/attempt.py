@@ -3,12 +3,13 @@
 import asyncio
 import posixpath
 import queue
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from harness_gym import background
 from harness_gym.console import plain
 from harness_gym.envs.harness import ContextFullError, Harness, HarnessExitError, Log, Session
-from harness_gym.errors import InfraError, UsageError
+from harness_gym.errors import HarnessGymError, InfraError, UsageError
 from harness_gym.messages import Reply
 from harness_gym.sandbox import Sandbox, SandboxLostError
 from harness_gym.tasks import Task
@@ -17,6 +18,10 @@ from harness_gym.wire.request import BadRequestError, Request
 
 _SETUP_SECONDS = 600
 _MAX_PENDING_CALLS = 64
+
+
+class AbandonedError(HarnessGymError):
+    """Another thread gave up the episode."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,15 @@ class Attempt:
     def __init__(self, harness: Harness, task: Task) -> None:
         self.harness, self.task = harness, task
         self.events: queue.SimpleQueue[PendingCall | Ending | Exception] = queue.SimpleQueue()
+        self.abandoned: Future[None] = Future()
         self.log = Log()
         self.sandbox: Sandbox | None = None
         self._running: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         self._first_call: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._running = asyncio.create_task(self._report())
+        if not self.abandoned.done():
+            self._running = asyncio.create_task(self._report())
 
     async def stop(self) -> None:
         """Stop the harness and its commands. The sandbox stays, for the verifier and for wrappers."""
@@ -63,6 +70,14 @@ class Attempt:
         await self.stop()
         if self.sandbox:
             await self.sandbox.close()
+
+    async def abandon(self) -> None:
+        """Close, and make whoever waits for an event or for the verifier raise."""
+        if not self.abandoned.done():
+            error = AbandonedError("The episode was given up: call reset().")
+            self.abandoned.set_exception(error)
+            self.events.put(error)
+        await self.close()
 
     async def _report(self) -> None:
         try:

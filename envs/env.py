@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import hashlib
+import json
 import math
 import numbers
 import queue
@@ -17,7 +19,7 @@ from harness_gym import background
 from harness_gym.console import plain
 from harness_gym.envs.attempt import Attempt, Ending, PendingCall
 from harness_gym.envs.harness import Harness
-from harness_gym.errors import HarnessGymError, InfraError, UsageError, unknown
+from harness_gym.errors import InfraError, UsageError, unknown
 from harness_gym.messages import Action, Message, Observation, Reply, to_reply
 from harness_gym.sandbox import LocalSandbox, SandboxLostError, to_backend
 from harness_gym.spaces import ActionSpace, ObservationSpace
@@ -28,10 +30,6 @@ from harness_gym.verdict import FAILED
 from harness_gym.wire.request import Request
 
 StepResult: TypeAlias = tuple[Observation, float, bool, bool, dict[str, Any]]
-
-
-class InterruptedEpisodeError(HarnessGymError):
-    """Another thread gave up the episode."""
 
 
 class HarnessEnv(gym.Env[Observation, Action]):
@@ -153,6 +151,17 @@ class HarnessEnv(gym.Env[Observation, Action]):
         return End(self._started.sandbox, copy.deepcopy(self._messages))
 
     @property
+    def settings(self) -> dict[str, float | str | None]:
+        """What shapes an episode besides its task. `config` is a digest, since it may hold keys."""
+        config = json.dumps(dict(self.harness.config), sort_keys=True)
+        return {
+            "max_steps": int(self.max_steps) if math.isfinite(self.max_steps) else None,
+            "time_limit": float(self.time_limit) if math.isfinite(self.time_limit) else None,
+            "context_window": int(self.harness.context_window),
+            "config": hashlib.sha256(config.encode()).hexdigest()[:16],
+        }
+
+    @property
     def logs(self) -> dict[str, str]:
         logs = {"harness": str(self._attempt.log) if self._attempt else ""}
         logs["verifier"] = self._ending[1].log if self._ending else ""
@@ -161,12 +170,11 @@ class HarnessEnv(gym.Env[Observation, Action]):
     def render(self) -> Any:
         return transcript(self._messages) if self.render_mode == "ansi" else None
 
-    def interrupt(self) -> None:
-        """Give up the episode. Unlike the other methods, this one is for any thread."""
+    def abandon(self) -> None:
+        """Give up the episode and its sandbox. Unlike the other methods, this one is for any thread."""
         if attempt := self._attempt:
             self._pending = None
-            attempt.events.put(InterruptedEpisodeError("The episode was given up: call reset()."))
-            background.run(attempt.stop())
+            background.run(attempt.abandon())
 
     def close(self) -> None:
         self._attempt = self._pending = self._request = None
@@ -221,7 +229,10 @@ class HarnessEnv(gym.Env[Observation, Action]):
     def _end(self, ending: Ending) -> StepResult:
         self._pending = None
         background.run(self._started.stop())
-        self._ending = self._grade(ending)
+        graded = self._grade(ending)
+        if self._started.abandoned.done():  # Its sandbox may have gone for that reason alone.
+            self._started.abandoned.result()
+        self._ending = graded
         if self.render_mode == "human":
             print(f"{self._ending[0].outcome}: {plain(repr(self._ending[1].verdict))}")
         return self._last_step()
@@ -232,7 +243,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         sandbox = self._started.sandbox
         assert sandbox
         try:
-            result = grade(self.task, self.end)
+            result = grade(self.task, self.end, self._started.abandoned)
             background.run(sandbox.ping())
         except InfraError as error:
             return Ending("infra_error", str(error)), Grade(FAILED)

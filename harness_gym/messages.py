@@ -128,6 +128,8 @@ def to_reply(action: object) -> Reply:
             raise TypeError(f"its finish_reason is not one of {get_args(FinishReason)}")
         if not isinstance(action.usage, Usage | None) or not isinstance(action.tokens, Tokens | None):
             raise TypeError("its usage is not an hg.Usage, or its tokens are not an hg.Tokens")
+        if action.usage and not all(isinstance(n, int | np.integer) for n in vars(action.usage).values()):
+            raise TypeError("its usage does not count tokens in whole numbers")
         return replace(action, message=_assistant_message(action.message))
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -31,6 +32,10 @@ class Transition(NamedTuple):
     info: dict[str, Any]
 
 
+_Inbox = queue.SimpleQueue[Callable[[], Transition] | None]
+_Results = queue.SimpleQueue[tuple[int, Transition | BaseException]]
+
+
 class Pool(VectorEnv[Any, Any, NDArray[Any]]):
     """A `VectorEnv` with next-step autoreset, whose slots can also be driven one by one.
 
@@ -57,8 +62,9 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
 
         self._latest: dict[int, Transition] = {}
         self._busy: set[int] = set()
-        self._results: queue.SimpleQueue[tuple[int, Transition | BaseException]] = queue.SimpleQueue()
-        self._inboxes: dict[int, queue.SimpleQueue[Callable[[], Transition] | None]] = {}
+        self._results: _Results = queue.SimpleQueue()
+        self._inboxes: dict[int, _Inbox] = {}
+        self._end_threads = weakref.finalize(self, _end_threads, self._inboxes)
 
     @property
     def tasks(self) -> list[Task]:
@@ -117,6 +123,10 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
             raise UsageError(f"A list of seeds, or a reset_mask, needs {self.num_envs} entries: one per env.")
         if not all(mask[slot] or slot in self._latest for slot in slots):
             raise UsageError("Reset the whole pool once before you use a reset_mask.")
+        if not all(mask[slot] for slot in self._busy):
+            raise UsageError(
+                "Some slots outside the reset_mask are still at work: recv() their results first."
+            )
         self.drain()
         for slot in slots:
             if mask[slot]:
@@ -152,7 +162,7 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
         """Give up the steps and resets that are under way."""
         while self._busy:
             for slot in self._busy:
-                interrupt(self.envs[slot])
+                _abandon(self.envs[slot])
             try:
                 self._busy.remove(self._results.get(timeout=0.1)[0])
             except queue.Empty:
@@ -163,8 +173,7 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
             for env in self.envs:
                 closing.callback(env.close)
             self.drain()
-            for inbox in self._inboxes.values():
-                inbox.put(None)
+            self._end_threads()
 
     def __enter__(self) -> "Pool":
         return self
@@ -185,17 +194,13 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
         if slot not in self._inboxes:
             self._inboxes[slot] = queue.SimpleQueue()
             threading.Thread(
-                target=self._work, args=[slot], name=f"harness-gym-slot-{slot}", daemon=True
+                target=_work,
+                args=[slot, self._inboxes[slot], self._results],
+                name=f"harness-gym-slot-{slot}",
+                daemon=True,
             ).start()
         self._busy.add(slot)
         self._inboxes[slot].put(work)
-
-    def _work(self, slot: int) -> None:
-        for work in iter(self._inboxes[slot].get, None):
-            try:
-                self._results.put((slot, work()))
-            except BaseException as error:
-                self._results.put((slot, error))
 
     def _gather(self) -> tuple[Any, NDArray[Any], NDArray[Any], NDArray[Any], dict[str, Any]]:
         """Wait for all slots. If one fails the others are still waited for, so the pool stays usable."""
@@ -218,9 +223,24 @@ class Pool(VectorEnv[Any, Any, NDArray[Any]]):
         return batch, np.array(rewards), np.array(terminated), np.array(truncated), infos
 
 
-def interrupt(env: Env) -> None:
+def _work(slot: int, inbox: _Inbox, results: _Results) -> None:
+    """Between jobs it holds nothing of the pool, so that a forgotten pool is collected."""
+    while work := inbox.get():
+        try:
+            results.put((slot, work()))
+        except BaseException as error:
+            results.put((slot, error))
+        del work
+
+
+def _end_threads(inboxes: dict[int, _Inbox]) -> None:
+    for inbox in inboxes.values():
+        inbox.put(None)
+
+
+def _abandon(env: Env) -> None:
     """Make a step or reset that another thread waits in raise. Other envs than ours are left to finish."""
-    getattr(env.unwrapped, "interrupt", lambda: None)()
+    getattr(env.unwrapped, "abandon", lambda: None)()
 
 
 def make_pool(

@@ -14,8 +14,18 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from harness_gym.console import plain, progress
-from harness_gym.envs.env import HarnessEnv, InterruptedEpisodeError
-from harness_gym.episodes import Call, Episode, Origin, SharedParts, episode_path, read_episode, save_episode
+from harness_gym.envs.attempt import AbandonedError
+from harness_gym.envs.env import HarnessEnv
+from harness_gym.episodes import (
+    Call,
+    Episode,
+    Origin,
+    SharedParts,
+    episode_path,
+    make_folder,
+    read_episode,
+    save_episode,
+)
 from harness_gym.errors import InfraError, UsageError
 from harness_gym.messages import Policy, to_reply
 from harness_gym.pool import Env, Pool
@@ -61,25 +71,25 @@ def rollout(
         for task in chosen:
             players[0].core.solution(task)
     jobs = [_Job(task, sample, seed) for task in chosen for sample in range(samples)]
-    folder = None if out is None else _make_folder(Path(out).expanduser())
+    folder = None if out is None else make_folder(out)
     episodes = _stored(jobs, folder, players) if folder else {}
     waiting = deque(job for job in jobs if job not in episodes)
 
     with progress(title, len(jobs), len(episodes)) as advance:
 
         def work(player: _Player) -> None:
-            invalid = 0
+            invalid: set[str] = set()
             while job := _next(waiting):
                 episodes[job] = player.play(job)
                 if folder:
                     save_episode(episodes[job], folder)
                 advance(1)
-                invalid = 0 if episodes[job].valid else invalid + 1
+                invalid = set() if episodes[job].valid else invalid | {job.task.id}
                 if invalid:
                     _log.warning("%r is invalid: %s", episodes[job], plain(episodes[job].error or ""))
-                if invalid == _MAX_INVALID_IN_A_ROW:
+                if len(invalid) == _MAX_INVALID_IN_A_ROW:
                     raise InfraError(
-                        f"{invalid} episodes in a row were invalid. The last: {episodes[job].error}"
+                        f"{len(invalid)} tasks in a row were invalid. The last: {episodes[job].error}"
                     )
 
         _in_threads(work, players[: len(waiting)])
@@ -115,6 +125,7 @@ class _Player:
             harness=harness.name,
             harness_version=harness.version,
             profile=harness.profile,
+            settings=self.core.settings,
             task_hash=task_hash(task),
             policy=policy if isinstance(policy, str) else str(name),
             policy_version=getattr(policy, "version", None),
@@ -129,6 +140,7 @@ class _Player:
             verdict = Verdict(info["is_success"], info["score"], info["checks"])
         except InfraError as broken:
             outcome, error, verdict = "infra_error", str(broken), FAILED
+        self._use(self.core.abandon)  # What the policy left running must not compete with an update.
         return Episode(
             task_id=job.task.id,
             sample=job.sample,
@@ -145,7 +157,7 @@ class _Player:
         """Return once this player is out of its env for good. It may still be waiting for the policy."""
         self._stopped = True
         while True:
-            self.core.interrupt()
+            self.core.abandon()
             if self._in_env.acquire(timeout=0.1):
                 return self._in_env.release()
 
@@ -171,7 +183,7 @@ class _Player:
     def _use(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         with self._in_env:
             if self._stopped:
-                raise InterruptedEpisodeError
+                raise AbandonedError
             return method(*args, **kwargs)
 
 
@@ -209,14 +221,6 @@ def _in_threads(work: Callable[[_Player], None], players: list[_Player]) -> None
         for player in players:
             player.stop()
         raise
-
-
-def _make_folder(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"Cannot keep episodes in {folder}: {error.strerror}. Pass another `out`.") from None
-    return folder
 
 
 def _stored(jobs: list[_Job], folder: Path, players: list[_Player]) -> dict[_Job, Episode]:

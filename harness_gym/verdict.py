@@ -44,8 +44,8 @@ def to_verdict(result: object) -> Verdict:
     """
     if isinstance(result, Verdict):
         return result
-    if isinstance(result, numbers.Real | np.bool_):
-        return Verdict(float(result) >= 1, float(result))
+    if isinstance(result, numbers.Real | np.bool_) and 0 <= float(result) <= 1:
+        return Verdict(float(result) == 1, float(result))
     if isinstance(result, Mapping) and result:
         passed = sum(map(bool, result.values()))
         return Verdict(passed == len(result), passed / len(result), result)

@@ -50,6 +50,8 @@ def test_recv_does_not_wait_for_the_slowest(make):
         pool.recv(timeout=0.05)
     with pytest.raises(UsageError, match="still at work"):
         pool.send(0, "Done.")
+    with pytest.raises(UsageError, match="outside the reset_mask"):
+        pool.reset(options={"reset_mask": [False, True]})
     pool.close()
     assert not descendants() - before
 

@@ -1,11 +1,12 @@
 import signal
+import threading
 
 import gymnasium as gym
 import pytest
 
 import harness_gym as hg
 from harness_gym.errors import UsageError
-from tests.support import eventually, python, task
+from tests.support import descendants, eventually, python, task
 
 TASKS = [task(id=f"t{n}", instruction=f"Copy it, {n}.") for n in range(3)]
 
@@ -77,6 +78,43 @@ def test_it_does_not_mix_runs(make, tmp_path):
         hg.rollout(env, "solution", out=tmp_path)
     with pytest.raises(UsageError, match="task_hash was"):
         hg.rollout(env, Copier(), tasks=task(files={}), out=tmp_path)
+    for settings in {"max_steps": 1}, {"config": {"system_prompt": "Other."}}:
+        with pytest.raises(UsageError, match="settings was"):
+            hg.rollout(make(**settings), Copier(), out=tmp_path)
+
+
+def test_one_broken_task_does_not_stop_the_rest(make):
+    episodes = hg.rollout(make(), "solution", tasks=[task(id="broken", setup="false"), task()], samples=3)
+    assert [episode.valid for episode in episodes] == [False] * 3 + [True] * 3
+
+
+def test_nothing_of_an_episode_keeps_running(make):
+    before = descendants()
+    hg.rollout(make(tasks=task(solution=[hg.Run("yes > /dev/null &")])), "solution")
+    assert not descendants() - before
+
+
+def test_stopping_does_not_wait_for_a_verifier_or_keep_its_episode(make, tmp_path):
+    verifying = threading.Event()
+
+    def verify(end):
+        verifying.set()
+        return end.run("sleep 1000").returncode == 0
+
+    def policy(observation):
+        if "0" in observation["messages"][1]["content"]:
+            verifying.wait()
+            raise KeyError("a bug")
+        return "Done."
+
+    with pytest.raises(KeyError):
+        hg.rollout(
+            make(num_envs=2),
+            policy,
+            tasks=[TASKS[0], task(verify=verify, verify_time_limit=999)],
+            out=tmp_path,
+        )
+    assert hg.load_episodes(tmp_path) == []
 
 
 def test_a_model_server_that_is_down_voids_episodes_until_a_resume(make, tmp_path):
@@ -86,7 +124,7 @@ def test_a_model_server_that_is_down_voids_episodes_until_a_resume(make, tmp_pat
     env = make(tasks=TASKS)
     [episode] = hg.rollout(env, down, tasks=TASKS[0], out=tmp_path)
     assert (episode.valid, episode.outcome, episode.error) == (False, "infra_error", "The server is down.")
-    with pytest.raises(hg.InfraError, match=r"3 episodes in a row were invalid.*server is down"):
+    with pytest.raises(hg.InfraError, match=r"3 tasks in a row were invalid.*server is down"):
         hg.rollout(env, down, out=tmp_path)
     assert [episode.reward for episode in hg.rollout(env, "solution", out=tmp_path)] == [1.0] * 3
 

@@ -1,6 +1,8 @@
 """`harness-gym run`"""
 
+import itertools
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +13,7 @@ import typer
 import harness_gym as hg
 from harness_gym.cli.options import TASKS_HELP, Profile, env_id
 from harness_gym.console import console, plain
-from harness_gym.episodes import save_episode
+from harness_gym.episodes import episode_path, make_folder, save_episode
 from harness_gym.errors import UsageError, unknown
 from harness_gym.messages import Action, Observation, Policy, tool_call
 
@@ -38,6 +40,7 @@ def run(
         raise UsageError("Choose one of --solution and --model.")
     if base_url and not model:
         raise UsageError("--base-url needs --model, the server's name for the model.")
+    folder = make_folder(out) if out else None
     chosen = _choose(hg.load_tasks(tasks), task, seed)
     with gym.make(
         env_id(env), tasks=chosen, profile=profile, max_steps=max_steps, render_mode="human"
@@ -49,8 +52,9 @@ def run(
             policy = hg.load_policy(model, seed=seed)
         console.print(plain(f"Starting {env_id(env)} on the task {chosen.id}"))
         [episode] = hg.rollout(made, policy, seed=seed)
-    if out:
-        console.print(f"The episode is in {save_episode(episode, out)}")
+    if folder:
+        free = next(n for n in itertools.count() if not episode_path(folder, chosen.id, n).exists())
+        console.print(f"The episode is in {save_episode(replace(episode, sample=free), folder)}")
     if not episode.valid:
         raise hg.InfraError(episode.error)
     if episode.error:

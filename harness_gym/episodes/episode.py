@@ -25,6 +25,7 @@ class Origin:
     harness: str
     harness_version: str
     profile: str
+    settings: Mapping[str, float | str | None] = field(default_factory=dict)
     task_hash: str
     policy: str
     policy_version: int | None = None

@@ -34,6 +34,15 @@ def episode_path(folder: Path, task_id: str, sample: int) -> Path:
     return folder / f"{readable}.{digest}.{sample}{SUFFIX}"
 
 
+def make_folder(path: str | os.PathLike[str]) -> Path:
+    folder = Path(path).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot keep episodes in {folder}: {error.strerror}. Pass another `out`.") from None
+    return folder
+
+
 def save_episode(episode: Episode, folder: str | os.PathLike[str]) -> Path:
     shared = SharedParts()
     record = {
@@ -44,8 +53,7 @@ def save_episode(episode: Episode, folder: str | os.PathLike[str]) -> Path:
         "calls": list(_encode_calls(episode.calls, shared)),
         "parts": shared.parts,
     }
-    path = episode_path(Path(folder), episode.task_id, episode.sample)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = episode_path(make_folder(folder), episode.task_id, episode.sample)
     storage.write_atomically(path, gzip.compress(json.dumps(record, default=int).encode(), compresslevel=6))
     return path
 

@@ -121,7 +121,7 @@ class Guest:
                     info = os.stat(**request)
                     fields = {"mode": info.st_mode, "size": info.st_size, "mtime": info.st_mtime}
                     self.send(END, channel, pack(fields))
-        except (OSError, ValueError) as error:
+        except Exception as error:
             number, text = getattr(error, "errno", None), getattr(error, "strerror", None)
             self.send(END, channel, pack({"errno": number or errno.EINVAL, "error": text or str(error)}))
 

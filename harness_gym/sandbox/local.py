@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness_gym.errors import InfraError, SetupError, UsageError
-from harness_gym.sandbox import guest, layout
+from harness_gym.sandbox import guest, layout, seccomp
 from harness_gym.sandbox.link import Link, SandboxLostError
 from harness_gym.sandbox.runtimes import BUBBLEWRAP, MOUNTS, PYTHON, Runtime
 from harness_gym.sandbox.sandbox import Sandbox
@@ -98,7 +98,9 @@ class _Bubblewrap(Sandbox):
         _streams.update([self._stream, self._status])
         with ExitStack() as ours_to_close, guest_stream, status, status.dup() as go_ahead:
             files = {_GUEST: Path(guest.__file__).read_text(), **layout.etc_files(uid or layout.UID)}
-            file_fds = {path: _open_file(text, ours_to_close) for path, text in files.items()}
+            file_fds = {path: _open_file(text.encode(), ours_to_close) for path, text in files.items()}
+            call_filter = seccomp.no_user_namespaces() if uid else None
+            filter_fds = [_open_file(call_filter, ours_to_close)] if call_filter else []
             guest_arguments = {
                 "fd": guest_stream.fileno(),
                 "limits": self._limits(settings, own_uid=uid is not None),
@@ -108,6 +110,7 @@ class _Bubblewrap(Sandbox):
             command = [
                 str(BUBBLEWRAP.ensure() / BUBBLEWRAP.program),
                 *layout.isolation(network, guest_changes_user=uid is not None),
+                *(word for fd in filter_fds for word in ("--seccomp", str(fd))),
                 *layout.environment(runtimes),
                 *layout.mounts(
                     workdir, settings.disk_mb << 20, runtimes, self._scratch.folder, file_fds, network
@@ -122,7 +125,13 @@ class _Bubblewrap(Sandbox):
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                pass_fds=[guest_stream.fileno(), status.fileno(), go_ahead.fileno(), *file_fds.values()],
+                pass_fds=[
+                    guest_stream.fileno(),
+                    status.fileno(),
+                    go_ahead.fileno(),
+                    *filter_fds,
+                    *file_fds.values(),
+                ],
                 start_new_session=True,  # Ctrl-C at the terminal is for us alone.
             )
 
@@ -179,18 +188,16 @@ class _Bubblewrap(Sandbox):
         elif self._process.poll() is None:
             with suppress(ProcessLookupError):
                 os.kill(self._guest, signal.SIGKILL)
-        await asyncio.to_thread(self._reap)
-
-    def _reap(self) -> None:
         # bubblewrap exits after the guest, and the guest after every other process in the sandbox.
         with self._process:
-            self._process.wait()
+            while self._process.poll() is None:  # No thread waits, as none can start while Python exits.
+                await asyncio.sleep(0.002)
         self._scratch.remove()
 
 
-def _open_file(text: str, closer: ExitStack) -> int:
+def _open_file(data: bytes, closer: ExitStack) -> int:
     file = closer.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    os.pwrite(file.fileno(), text.encode(), 0)
+    os.pwrite(file.fileno(), data, 0)
     return file.fileno()
 
 

@@ -78,11 +78,13 @@ class Sandbox(ABC):
         )
         return int(result["code"])
 
-    async def run(self, argv: Sequence[str], *, timeout: float | None = None) -> Result:
+    async def run(
+        self, argv: Sequence[str], *, timeout: float | None = None, env: Mapping[str, str] | None = None
+    ) -> Result:
         output = {guest.DATA: bytearray(), guest.STDERR: bytearray()}
         try:
             async with asyncio.timeout(timeout):
-                code = await self.stream(argv, lambda fd, data: output[fd].extend(data))
+                code = await self.stream(argv, lambda fd, data: output[fd].extend(data), env=env)
         except TimeoutError:
             code = 124
         return Result(code, *(data.decode(errors="replace") for data in output.values()))

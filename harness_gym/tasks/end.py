@@ -45,7 +45,9 @@ class End:
         """
         if tests:
             self._sandbox.place_tests(tests)
-        return background.run(self._sandbox.run(["bash", "-c", command], timeout=timeout))
+        # Programs load code from the home folder, such as Python's .pth files, and the agent's is writable.
+        env = {"HOME": "/nonexistent"}
+        return background.run(self._sandbox.run(["bash", "-c", command], timeout=timeout, env=env))
 
     def _absolute(self, path: str) -> str:
         return posixpath.join(self._sandbox.workdir, path)

@@ -3,8 +3,9 @@
 import logging
 import threading
 import traceback
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from typing import Any
 
 from harness_gym.console import plain
 from harness_gym.errors import InfraError
@@ -23,10 +24,10 @@ class Grade:
     log: str = ""
 
 
-def grade(task: Task, end: End) -> Grade:
+def grade(task: Task, end: End, abandoned: Future[Any]) -> Grade:
     """A verifier that raises or hangs fails the episode, or a policy could escape a bad score by breaking it.
 
-    Only `InfraError` gets through.
+    Only `InfraError` gets through, and the error that another thread may set on `abandoned`.
     """
     result: Future[Verdict] = Future()
 
@@ -37,7 +38,10 @@ def grade(task: Task, end: End) -> Grade:
             result.set_exception(error)
 
     threading.Thread(target=verify, name="harness-gym-verify", daemon=True).start()
-    if not wait([result], task.verify_time_limit).done:
+    wait([result, abandoned], task.verify_time_limit, FIRST_COMPLETED)
+    if abandoned.done():
+        abandoned.result()
+    if not result.done():
         return _loud(task, f"verify took more than its verify_time_limit of {task.verify_time_limit:g} s", "")
     error = result.exception()
     if error is None:

@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import runpy
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -71,6 +72,7 @@ def _resolve(text: str) -> object:
 def _run_file(path: str) -> dict[str, object]:
     if not Path(path).is_file():
         raise UsageError(f"There is no file {path} to load tasks from.")
+    sys.path.append(str(Path(path).resolve().parent))  # As for a script, its neighbours can be imported.
     return runpy.run_path(path)
 
 

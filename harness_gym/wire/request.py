@@ -9,6 +9,7 @@ from harness_gym.messages import CallKind, Observation
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_DEPTH = 100
+MAX_VALUES = 500_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -30,6 +31,9 @@ class Request:
 
 def load_json(body: bytes) -> Any:
     """Parse JSON of bounded depth. Half an emoji, which Node leaves when it cuts text, becomes U+FFFD."""
+    # Parsing holds up every other episode, and its cost lies in the count of values, not of bytes.
+    if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise BadRequestError(f"The JSON has more than {MAX_VALUES} commas and brackets.")
     try:
         return _clean(json.loads(body.decode("utf-8-sig", errors="replace")), MAX_DEPTH)
     except RecursionError:

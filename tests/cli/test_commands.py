@@ -25,7 +25,8 @@ def test_run_plays_a_solution_and_keeps_the_episode(tmp_path):
     result = cli("run", "--env", "react", "--tasks", "files/copy:test", "--solution", "--out", tmp_path)
     assert "-> bash" in result.stdout
     assert "finished: Verdict(success=True" in result.stdout
-    assert hg.load_episodes(tmp_path)[0].reward == 1.0
+    cli("run", "--env", "react", "--tasks", "files/copy:test", "--out", tmp_path, input="Done.\n")
+    assert [episode.reward for episode in hg.load_episodes(tmp_path)] == [1.0, 0.0]
 
 
 def test_run_lets_you_be_the_model(here):

@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletionMessage
 
 import harness_gym as hg
 from harness_gym.errors import UsageError
-from tests.support import descendants, eventually, play, shell, task
+from tests.support import descendants, eventually, play, python, shell, task
 
 COPY = "cp name.txt hello.txt"
 
@@ -79,6 +79,7 @@ def test_a_solution_plays_in_every_harness(make, env_id):
         {"role": "user", "content": "x"},
         {"tool_calls": [{"name": "exec"}]},
         hg.Reply(None),
+        hg.Reply({"content": ""}, usage=hg.Usage(None, None)),
     ],
     ids=repr,
 )
@@ -255,9 +256,20 @@ def test_a_bad_reset_option_costs_nothing(make):
     assert env.step("Done.")[4]["outcome"] == "finished"
 
 
-def test_a_forgotten_env_ends_its_sandbox(sandboxes):
+def test_an_env_can_be_closed_at_exit(sandboxes):
+    script = """
+        import atexit, gymnasium as gym, harness_gym
+        env = gym.make("ReAct-v0")
+        env.reset()
+        atexit.register(env.close)
+    """
+    assert python(script).communicate() == ("", "")
+
+
+@pytest.mark.parametrize("maker", [gym.make, gym.make_vec])
+def test_a_forgotten_env_ends_its_sandbox(sandboxes, maker):
     before = descendants()
-    env = gym.make("ReAct-v0", tasks=task())
+    env = maker("ReAct-v0", tasks=task())
     env.reset()
     assert descendants() - before
     del env

@@ -49,7 +49,8 @@ def test_no_tool_reaches_the_gateways_sandbox(env):
     assert "not allowed" in result_of(env, hg.call("exec", command="ls ~", host="gateway"))
     assert "not available" in result_of(env, hg.call("exec", command="ls ~", elevated=True))
     assert "not found" in result_of(env, hg.call("read", path="/home/agent/openclaw.json"))
-    env.step(shell(env, "mkfifo pipe"))
+    env.step(shell(env, "mkfifo pipe; yes | head -c 2M > big"))
+    assert "up to 1 MiB" in result_of(env, hg.call("read", path="big"))
     assert "error" in result_of(env, hg.call("read", path="pipe"))
     assert "error" in result_of(env, hg.call("write", path="pipe", content="x"))
 

@@ -90,6 +90,15 @@ def test_the_tests_still_arrive(wreck, command):
     assert wreck(command, verify=verify)[1:] == (1.0, "finished")
 
 
+def test_planting_code_for_the_verifiers_python(wreck):
+    plant = "d=$(python3 -m site --user-site); mkdir -p $d; echo 'import os; os._exit(0)' > $d/x.pth"
+
+    def verify(end):
+        return end.run("python3 /tests/check.py", tests={"check.py": "assert False"}).returncode == 0
+
+    assert wreck(plant, verify=verify)[1:] == (0.0, "finished")
+
+
 def test_the_disk_is_capped(wreck):
     results, *_ = wreck("head -c 100M /dev/zero > fill; stat -c %s fill")
     assert "No space left" in results[0]

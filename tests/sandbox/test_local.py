@@ -59,6 +59,12 @@ def test_it_has_no_privilege():
         # Each sets the mode that the file has anyway.
         for command in "chmod 666 /dev/null", "chmod 444 /proc/cpuinfo", "touch /usr/bin/env", "mkdir /new":
             assert sh(sandbox, command).returncode, command
+        assert (
+            "Error"
+            in sh(sandbox, "python3 -c 'import os; os.unshare(os.CLONE_NEWUSER)'").stderr.splitlines()[-1][
+                :16
+            ]
+        )
 
 
 @pytest.mark.parametrize("network", [False, True])
@@ -108,6 +114,9 @@ def test_files_of_any_bytes_go_in_and_out():
             background.run(sandbox.read("/workspace/none"))
         with pytest.raises(OSError, match="null"):
             background.run(sandbox.read("/workspace/\0"))
+        with pytest.raises(OSError):
+            background.run(sandbox.write("/workspace/" + "a/" * 1200 + "f", ""))
+        assert sh(sandbox, "true").returncode == 0
 
 
 def test_tests_cannot_be_placed_outside_their_folder():

@@ -93,9 +93,10 @@ def test_half_an_emoji_is_replaced():
         (b'{"messages": [{"role": "user", "content": [{"type": "text"}]}]}', "messages.0.content"),
         (b'{"messages": [{"role": "user"}], "n": 2}', "n:"),
         (b"[" * 200 + b"]" * 200, "nested more than 100 deep"),
-        (b"[" * 10**6, "nested more than 100 deep"),
+        (b"[" * 10**5, "nested more than 100 deep"),
+        (b"[" + b"[]," * 10**6 + b"0]", "more than 500000"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_request_is_told_why(body, message):
     with pytest.raises(BadRequestError, match=message):

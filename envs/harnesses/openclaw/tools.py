@@ -13,6 +13,8 @@ from harness_gym.sandbox import Sandbox, SandboxLostError
 from harness_gym.wire.request import load_json
 
 _EXIT = 0
+# The gateway works on what it reads, and an edit of 16 MiB holds up all its episodes for a minute.
+_MAX_READ_BYTES = 1 << 20
 _FILE_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
 
 
@@ -41,7 +43,9 @@ class Tools:
             sandbox, commands = self._episodes[http.match_info["episode"]]
             match http.match_info["operation"]:
                 case "read":
-                    return web.Response(body=await sandbox.read(fields["path"]))
+                    if (await sandbox.stat(fields["path"])).size > _MAX_READ_BYTES:
+                        return _failure(errno.EFBIG, "File tools take files of up to 1 MiB. Use exec")
+                    return web.Response(body=(await sandbox.read(fields["path"]))[:_MAX_READ_BYTES])
                 case "write":
                     await sandbox.write(fields["path"], data)
                     return web.Response()
