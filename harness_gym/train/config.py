@@ -91,7 +91,8 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {plain(str(error))}.") from None
+        hint = " It holds no-break spaces: replace them with plain ones." if "\xa0" in text else ""
+        raise UsageError(f"{path} is not valid TOML: {plain(str(error))}.{hint}") from None
 
 
 def _apply(override: str, values: dict[str, Any]) -> None:

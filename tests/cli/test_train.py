@@ -131,6 +131,7 @@ def test_a_config_saved_on_windows(config, encoding):
     [
         (b"", "'out' is missing"),
         (b"out = ", "not valid TOML"),
+        (b"out =\xc2\xa0'a'", "no-break spaces"),
         (b"# \xe9", "not UTF-8"),
         pytest.param(b"a = " + b"[" * 5000, "not valid TOML", id="deep"),
         pytest.param(b"#" * 2**21, "over 1 MB", id="huge"),
