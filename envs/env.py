@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, TypeAlias
 
 import gymnasium as gym
@@ -23,11 +24,14 @@ from harness_gym.errors import InfraError, UsageError, unknown
 from harness_gym.messages import Action, Message, Observation, Reply, to_reply
 from harness_gym.sandbox import LocalSandbox, SandboxLostError, to_backend
 from harness_gym.spaces import ActionSpace, ObservationSpace
-from harness_gym.tasks import Answer, End, Task, TaskSource, load_tasks
+from harness_gym.tasks import End, Task, TaskSource, load_tasks
 from harness_gym.tasks.grading import Grade, grade
 from harness_gym.transcript import transcript
 from harness_gym.verdict import FAILED
 from harness_gym.wire.request import Request
+
+_MAX_OVERFLOWS = 3
+"""How often in a row a harness that compacts is told that its context is full."""
 
 StepResult: TypeAlias = tuple[Observation, float, bool, bool, dict[str, Any]]
 
@@ -85,16 +89,14 @@ class HarnessEnv(gym.Env[Observation, Action]):
         super().reset(seed=seed)
         task = self._choose_task(options or {})
         self._pending, self._request, self._messages, self._ending = None, None, [], None
-        self._steps, self._seconds = 0, 0.0
+        self._steps, self._seconds, self._overflows = 0, 0.0, 0
         background.run(self._held.end_attempt())
         self._attempt = self._held.attempt = Attempt(self.harness, task)
         background.run(self._attempt.start())
         event = self._wait(math.inf)
         if isinstance(event, Ending):
-            problem = f"{self.harness.name} ended before its first model call."
-            raise InfraError(
-                event.error if event.outcome == "infra_error" else f"{problem} {event.error or ''}"
-            )
+            early = self._attempt.log.explain(f"{self.harness.name} ended before its first model call.")
+            raise InfraError(event.error or early)
         return self._offer(event)
 
     def step(self, action: Action) -> StepResult:
@@ -103,17 +105,23 @@ class HarnessEnv(gym.Env[Observation, Action]):
         reply = to_reply(action)
         pending, self._pending = self._pending, None
         self._steps += 1
-        if pending.request.context_full or self._overflows(reply):
+        if self._is_too_long(reply):
+            reply = replace(reply, finish_reason="context_overflow")
+        self._overflows = self._overflows + 1 if reply.finish_reason == "context_overflow" else 0
+        if pending.request.context_full or self._overflows > _MAX_OVERFLOWS * self.harness.compacts:
             return self._end(Ending("context_limit"))
-        self._messages = [*self._messages, reply.message]
-        self._print([reply.message])
+        if not self._overflows:
+            self._print([reply.message])
+            if pending.request is self._request:
+                self._messages = [*self._messages, reply.message]
         pending.answer(reply)
 
         started = time.monotonic()
         event = self._wait(self.time_limit - self._seconds)
         self._seconds += time.monotonic() - started
         if isinstance(event, Ending):
-            return self._end(event)
+            gave_up = self._overflows and event.outcome in ("finished", "harness_exit")
+            return self._end(Ending("context_limit") if gave_up else event)
         if event.request.context_full:
             return self._end(Ending("context_limit"))
         if self._steps >= self.max_steps:
@@ -134,10 +142,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
             raise UsageError(
                 f"Task {task.id!r} has no solution. Give it one, as in solution=[hg.Run('...')]."
             )
-        return [
-            step.text if isinstance(step, Answer) else self.harness.tool_call_for(step)
-            for step in task.solution
-        ]
+        return [self.harness.action_for(step) for step in task.solution]
 
     @property
     def task(self) -> Task:
@@ -197,9 +202,8 @@ class HarnessEnv(gym.Env[Observation, Action]):
                 return task
         raise unknown("task", wanted, (task.id for task in self.tasks))
 
-    def _overflows(self, reply: Reply) -> bool:
-        too_long = reply.usage is not None and reply.usage.prompt_tokens > self.harness.context_window
-        return too_long or reply.finish_reason == "context_overflow"
+    def _is_too_long(self, reply: Reply) -> bool:
+        return reply.usage is not None and reply.usage.prompt_tokens > self.harness.context_window
 
     def _wait(self, seconds: float) -> PendingCall | Ending:
         try:
@@ -214,16 +218,17 @@ class HarnessEnv(gym.Env[Observation, Action]):
         return event
 
     def _offer(self, call: PendingCall) -> tuple[Observation, dict[str, Any]]:
-        self._pending, self._request = call, call.request
-        self._messages = call.request.observation["messages"]
-        replied = [i for i, message in enumerate(self._messages) if message["role"] == "assistant"]
-        self._print(self._messages[max(replied, default=-1) + 1 :])
-        return self._observe()
+        self._pending, messages = call, call.request.observation["messages"]
+        # Side calls are steps, but the answer and the last observation come from the main conversation.
+        if call.request.kind == "main" or self._request is None:
+            self._request, self._messages = call.request, messages
+        replied = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        self._print(messages[max(replied, default=-1) + 1 :])
+        return self._observe(call.request, messages)
 
-    def _observe(self) -> tuple[Observation, dict[str, Any]]:
-        assert self._request
-        observation: Observation = {"messages": self._messages, "tools": self._request.observation["tools"]}
-        info = {"task_id": self.task.id, "call": self._request.kind, "sampling": self._request.sampling}
+    def _observe(self, request: Request, messages: list[Message]) -> tuple[Observation, dict[str, Any]]:
+        observation: Observation = {"messages": messages, "tools": request.observation["tools"]}
+        info = {"task_id": self.task.id, "call": request.kind, "sampling": request.sampling}
         return copy.deepcopy((observation, info))
 
     def _end(self, ending: Ending) -> StepResult:
@@ -255,7 +260,8 @@ class HarnessEnv(gym.Env[Observation, Action]):
         assert self._ending
         ending, result = self._ending
         verdict, valid = result.verdict, ending.outcome != "infra_error"
-        observation, info = self._observe()
+        assert self._request
+        observation, info = self._observe(self._request, self._messages)
         info |= {
             "outcome": ending.outcome,
             "valid": valid,

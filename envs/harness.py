@@ -1,6 +1,7 @@
 """What an env needs from a harness, and what it hands the harness for one episode."""
 
 import asyncio
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
@@ -10,11 +11,11 @@ from typing import Any, ClassVar
 from harness_gym import background
 from harness_gym.console import plain
 from harness_gym.errors import InfraError, UsageError, unknown
-from harness_gym.messages import Message
+from harness_gym.messages import Action
 from harness_gym.proxy import Ask
 from harness_gym.sandbox import Backend, Sandbox
 from harness_gym.sandbox.runtimes import Runtime
-from harness_gym.tasks import Read, Run, Write
+from harness_gym.tasks import Answer, Read, Run, Step, Write
 
 PROFILES = ("lean", "stock")
 START_SECONDS = 300
@@ -79,6 +80,8 @@ class Harness(ABC):
     name: ClassVar[str]
     runtimes: ClassVar[Sequence[Runtime]] = ()
     """All that must be installed."""
+    min_context_window: ClassVar[int] = 1
+    configurable: ClassVar[bool] = True
 
     def __init__(
         self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]
@@ -87,12 +90,15 @@ class Harness(ABC):
             raise unknown("profile", profile, PROFILES)
         if not isinstance(config, Mapping):
             raise UsageError(f"config must be a dict of the harness's own settings, not {config!r}.")
-        self.backend, self.profile, self.context_window, self.config = (
-            backend,
-            profile,
-            context_window,
-            config,
-        )
+        if config and not self.configurable:
+            raise UsageError(f"{self.name} takes no config: give its settings to register_harness.")
+        if context_window < self.min_context_window:
+            raise UsageError(f"{self.name} needs a context_window of at least {self.min_context_window}.")
+        try:
+            self.config: dict[str, Any] = json.loads(json.dumps(dict(config)))
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"config must hold only what JSON can: {error}") from None
+        self.backend, self.profile, self.context_window = backend, profile, context_window
 
     @property
     @abstractmethod
@@ -103,6 +109,11 @@ class Harness(ABC):
         """The runtimes that each episode's sandbox needs."""
         return self.runtimes
 
+    @property
+    def compacts(self) -> bool:
+        """Whether it is worth telling the harness that its context is full."""
+        return False
+
     @abstractmethod
     async def run(self, session: Session) -> None:
         """Return once the harness has answered. Cancelling must stop it, and the commands that it runs.
@@ -111,8 +122,20 @@ class Harness(ABC):
         """
 
     @abstractmethod
-    def tool_call_for(self, step: Run | Read | Write) -> Message:
+    def tool_call_for(self, step: Run | Read | Write) -> Action:
         """A step of a solution, in this harness's tools."""
+
+    def action_for(self, step: Step) -> Action:
+        return step.text if isinstance(step, Answer) else self.tool_call_for(step)
 
     async def close(self) -> None:  # noqa: B027
         """Release what outlasts an episode."""
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Dicts merge key by key; anything else in `over` wins."""
+    merged = dict(base)
+    for key, value in over.items():
+        both_dicts = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if both_dicts else value
+    return merged

@@ -6,10 +6,11 @@ Importing this package registers its envs with Gymnasium. Everything else loads 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import gymnasium
+from harness_gym import registration as _registration
 
 if TYPE_CHECKING:
     from harness_gym import train
+    from harness_gym.envs.harnesses.custom import register_harness
     from harness_gym.episodes import Episode, load_episodes
     from harness_gym.errors import HarnessGymError, InfraError
     from harness_gym.messages import Reply, Tokens, Usage, call
@@ -42,11 +43,13 @@ __all__ = [
     "load_episodes",
     "load_policy",
     "load_tasks",
+    "register_harness",
     "rollout",
     "train",
 ]
 
 _NAMES_BY_MODULE = {
+    "envs.harnesses.custom": ["register_harness"],
     "episodes": ["Episode", "load_episodes"],
     "errors": ["HarnessGymError", "InfraError"],
     "messages": ["Reply", "Tokens", "Usage", "call"],
@@ -56,11 +59,6 @@ _NAMES_BY_MODULE = {
     "sandbox": ["LocalSandbox"],
     "tasks": ["Answer", "Read", "Run", "Task", "Write", "load_tasks"],
     "verdict": ["Verdict"],
-}
-
-_ENVS = {
-    "OpenClaw-v0": "harness_gym.envs.harnesses.openclaw:OpenClawEnv",
-    "ReAct-v0": "harness_gym.envs.harnesses.react:ReActEnv",
 }
 
 
@@ -77,15 +75,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-def _vector_entry_point(env_id: str) -> Any:
-    return lambda **arguments: importlib.import_module("harness_gym.pool").make_pool(env_id, **arguments)
-
-
-for _id, _entry_point in _ENVS.items():
-    gymnasium.register(
-        _id,
-        _entry_point,
-        vector_entry_point=_vector_entry_point(_id),
-        nondeterministic=True,
-        disable_env_checker=True,  # It breaks for good when the first reset raises, as on Ctrl-C.
-    )
+for _id, _entry_point in _registration.ENVS.items():
+    _registration.register(_id, _entry_point)

@@ -1,6 +1,7 @@
 """Observations and actions, in the OpenAI chat shape whatever protocol the harness speaks."""
 
 import json
+import re
 import reprlib
 import secrets
 from collections.abc import Callable, Mapping
@@ -11,6 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness_gym.errors import UsageError
+
+_CHARACTERS_PER_TOKEN = 4
+_TOKENS_PER_IMAGE = 1000
 
 
 class FunctionCall(TypedDict):
@@ -81,7 +85,7 @@ class Reply:
     """An assistant message, with what the model's server knows about it.
 
     `finish_reason` is "length" when the reply was cut off, and "context_overflow" when the prompt left no
-    room for a reply, which ends the episode as `context_limit`.
+    room for a reply. The harness is then told so, and compacts or ends the episode as `context_limit`.
     """
 
     message: Message
@@ -117,6 +121,13 @@ def text_of(message: Message) -> str:
     if isinstance(content, list):
         return "\n".join(part["text"] for part in content if part.get("type") == "text")
     return content or ""
+
+
+def estimate_tokens(value: object) -> int:
+    """About how many tokens messages or tools take, for when no tokenizer is at hand."""
+    text = json.dumps(value, ensure_ascii=False)
+    text, images = re.subn(r"data:image/[^\"]*", "", text)
+    return len(text) // _CHARACTERS_PER_TOKEN + images * _TOKENS_PER_IMAGE
 
 
 def to_reply(action: object) -> Reply:

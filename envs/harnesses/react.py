@@ -8,7 +8,7 @@ from typing import Any
 from harness_gym.envs.env import HarnessEnv
 from harness_gym.envs.harness import ContextFullError, Harness, Session
 from harness_gym.errors import UsageError, unknown
-from harness_gym.messages import FunctionCall, Message, Tool, call
+from harness_gym.messages import FunctionCall, Message, Tool, call, estimate_tokens
 from harness_gym.sandbox import Backend, Sandbox
 from harness_gym.tasks import Read, Run, Write
 from harness_gym.wire.request import BadRequestError, Request, load_json
@@ -21,7 +21,6 @@ DEFAULTS = {
     "command_timeout": 120,
     "max_result_characters": 16_000,
 }
-_CHARACTERS_PER_TOKEN = 4
 
 
 def _tool(name: str, description: str, *parameters: str) -> Tool:
@@ -71,10 +70,7 @@ class ReAct(Harness):
                 result = self._shorten(await self._use_tool(session.sandbox, tool_call["function"]))
                 messages.append({"role": "tool", "tool_call_id": tool_call["id"], "content": result})
             # A policy that reports its usage is held to the window by the env, without guessing.
-            if (
-                reply.usage is None
-                and len(str([messages, TOOLS])) > self.context_window * _CHARACTERS_PER_TOKEN
-            ):
+            if reply.usage is None and estimate_tokens([messages, TOOLS]) > self.context_window:
                 raise ContextFullError
 
     def tool_call_for(self, step: Run | Read | Write) -> Message:

@@ -1,12 +1,11 @@
 """What several commands share."""
 
-from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from harness_gym import _ENVS
 from harness_gym.errors import unknown
+from harness_gym.registration import ENVS
 
 Profile = Annotated[str, typer.Option(help="lean or stock.")]
 TASKS_HELP = "A suite such as files:test, package.module:name, or path/to/file.py:name."
@@ -14,11 +13,7 @@ TASKS_HELP = "A suite such as files:test, package.module:name, or path/to/file.p
 
 def env_id(name: str) -> str:
     """The id of one of our envs, from any letter case and with or without its version."""
-    for known in env_ids():
-        if name.lower() in (known.lower(), known.lower().rpartition("-v")[0]):
+    for known in ENVS:
+        if name.lower().removesuffix("-v0").replace("-", "") == known.lower().removesuffix("-v0"):
             return known
-    raise unknown("env", name, env_ids())
-
-
-def env_ids() -> Iterable[str]:
-    return _ENVS.keys()
+    raise unknown("env", name, ENVS)

@@ -1,14 +1,15 @@
 """What this machine has and lacks."""
 
+import pkgutil
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from harness_gym import background
 from harness_gym.diagnosis.finding import Finding
-from harness_gym.envs.harnesses.openclaw import OpenClaw
 from harness_gym.errors import HarnessGymError, missing_from_extra
+from harness_gym.registration import ENVS
 from harness_gym.sandbox import LocalSandbox
-from harness_gym.sandbox.runtimes import cache_dir
+from harness_gym.sandbox.runtimes import Runtime, cache_dir
 from harness_gym.sandbox.scratch import memory_cgroups
 
 _TOOLS = "bash awk cat cp cut diff find grep gzip ls mv sed sort tar uniq wc xargs python3"
@@ -17,7 +18,9 @@ _INSTALL_GB = 2
 
 def check_machine() -> Iterator[Finding]:
     yield from _sandbox()
-    yield from _harnesses()
+    for env_id, entry_point in ENVS.items():
+        if runtimes := pkgutil.resolve_name(entry_point).harness_type.runtimes:
+            yield _harness(env_id, runtimes)
     for extra, purpose in {"train": "local models and training", "api": "models behind an API"}.items():
         if missing_from_extra(extra):
             yield Finding(
@@ -60,19 +63,18 @@ async def _missing_tools() -> str:
     return "sh" if result.returncode else ", ".join(result.stdout.split())
 
 
-def _harnesses() -> Iterator[Finding]:
+def _harness(env_id: str, runtimes: Sequence[Runtime]) -> Finding:
     try:
-        installed = all(runtime.find() for runtime in OpenClaw.runtimes)
+        missing = [runtime for runtime in runtimes if not runtime.find()]
     except HarnessGymError as error:
-        yield Finding("FAIL", str(error))
-        return
-    if installed:
-        yield Finding("ok", "OpenClaw is installed.")
-    elif cache_dir().is_dir() and shutil.disk_usage(cache_dir()).free < _INSTALL_GB << 30:
-        yield Finding(
-            "FAIL", f"OpenClaw needs {_INSTALL_GB} GB in {cache_dir()}. Make room, or set HARNESS_GYM_CACHE."
+        return Finding("FAIL", str(error))
+    if not missing:
+        return Finding("ok", f"{env_id} is installed.")
+    install = f"harness-gym install {runtimes[-1].name}"
+    if missing[-1].terms:
+        return Finding("note", f"{env_id} is proprietary. Read {missing[-1].terms}, then run: {install}")
+    if cache_dir().is_dir() and shutil.disk_usage(cache_dir()).free < _INSTALL_GB << 30:
+        return Finding(
+            "FAIL", f"{env_id} needs {_INSTALL_GB} GB in {cache_dir()}. Make room, or set HARNESS_GYM_CACHE."
         )
-    else:
-        yield Finding(
-            "note", "OpenClaw installs itself on first use. To do that now: harness-gym install openclaw"
-        )
+    return Finding("note", f"{env_id} installs itself on first use. To do that now: {install}")

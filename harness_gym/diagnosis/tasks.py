@@ -1,6 +1,5 @@
 """Whether tasks are fit to train on in an env."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,13 +8,12 @@ import gymnasium as gym
 from harness_gym.diagnosis.finding import Finding
 from harness_gym.episodes import Episode
 from harness_gym.errors import UsageError, require_extra
-from harness_gym.messages import Observation
+from harness_gym.messages import Observation, estimate_tokens
 from harness_gym.policy import ChatFormat
 from harness_gym.pool import Pool
 from harness_gym.rollouts import rollout
 from harness_gym.tasks import load_tasks
 
-_CHARACTERS_PER_TOKEN = 3.5
 _ROOM_FOR_A_REPLY = 256
 _NAMED = 10
 
@@ -34,7 +32,7 @@ def check_tasks(
         yield Finding(
             "note", f"{len(tasks) - len(solvable)} tasks have no solution, so they may be unsolvable."
         )
-    count, models_window = _model_tokens(model) if model else (_estimate, None)
+    count, models_window = _model_tokens(model) if model else (estimate_tokens, None)
     window = context_window or models_window
     steps = max([50, *(len(task.solution or ()) for task in tasks)])
 
@@ -69,10 +67,6 @@ def _judge(claim: str, episodes: Sequence[Episode], holds: Callable[[Episode], b
         details = [episode.outcome, f"score {episode.verdict.score:g}", failed and f"failed: {failed}", why]
         lines.append(f"{episode.task_id}: {'; '.join(filter(None, details))}")
     return Finding("FAIL" if wrong else "ok", "\n".join(lines))
-
-
-def _estimate(observation: Observation) -> int:
-    return round(len(json.dumps(observation, ensure_ascii=False)) / _CHARACTERS_PER_TOKEN)
 
 
 def _model_tokens(model: str) -> tuple[Callable[[Observation], int], int | None]:

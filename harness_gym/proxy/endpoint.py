@@ -1,14 +1,17 @@
-"""The model endpoint of one episode."""
+"""The model endpoint of one episode, in all three protocols."""
 
 import asyncio
 import hashlib
-import secrets
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from harness_gym.messages import Reply
-from harness_gym.wire import chat_completions
+from harness_gym.messages import Reply, estimate_tokens
+from harness_gym.wire import anthropic, chat_completions, responses
+from harness_gym.wire.codec import Codec, Response
 from harness_gym.wire.request import Request
 
 Ask = Callable[[Request], asyncio.Future[Reply]]
@@ -22,24 +25,38 @@ class Endpoint:
         self._ask = ask
         self._replies: dict[bytes, asyncio.Future[Reply]] = {}
 
-    async def chat_completions(self, http: web.Request) -> web.Response:
+    def routes(self) -> list[web.RouteDef]:
+        routes: dict[str, Handler] = {
+            "/chat/completions": partial(self.answer, chat_completions),
+            "/responses": partial(self.answer, responses),
+            "/messages": partial(self.answer, anthropic),
+            "/messages/count_tokens": _count_tokens,
+        }
+        # Anthropic's clients add a /v1 of their own to the base URL.
+        return [web.post(v1 + path, handler) for path, handler in routes.items() for v1 in ("/v1", "/v1/v1")]
+
+    async def answer(self, codec: Codec, http: web.Request) -> web.Response:
         body = await http.read()
-        request = chat_completions.decode_request(body)
+        request = replace(codec.decode_request(body), headers=http.headers)
         digest = hashlib.sha256(body).digest()
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
         if not (is_retry and digest in self._replies):
             self._replies[digest] = self._ask(request)
         # Not even the headers are sent before the reply: harnesses wait longest that way.
         reply = await asyncio.shield(self._replies[digest])
-        content_type, encoded = chat_completions.encode_reply(reply, request)
-        return web.Response(body=encoded, content_type=content_type)
+        return _http(codec.encode_reply(reply, request))
 
 
-def error_response(status: int, message: str) -> web.Response:
-    return web.Response(
-        status=status, body=chat_completions.encode_error(message), content_type="application/json"
-    )
+async def _count_tokens(http: web.Request) -> web.Response:
+    """An estimate: only the policy knows its tokenizer, and this is not a step."""
+    observation = anthropic.decode_request(await http.read()).observation
+    return web.json_response({"input_tokens": estimate_tokens(observation)})
 
 
-def new_key() -> str:
-    return secrets.token_hex(16)
+def error_response(http: web.Request, status: int, message: str) -> web.Response:
+    codec: Codec = anthropic if "/messages" in http.path else chat_completions
+    return _http(codec.encode_error(status, message))
+
+
+def _http(response: Response) -> web.Response:
+    return web.Response(status=response.status, content_type=response.content_type, body=response.body)

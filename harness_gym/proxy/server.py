@@ -1,16 +1,16 @@
 """An HTTP server whose port is inside a sandbox. The host opens no port of its own."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+import secrets
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from harness_gym.proxy.endpoint import error_response
 from harness_gym.sandbox import Sandbox
 from harness_gym.wire.request import MAX_REQUEST_BYTES, BadRequestError
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 # A policy can send anything to the port, and aiohttp would print a traceback for each bad request.
 _log = logging.getLogger("harness_gym.proxy")
@@ -20,23 +20,13 @@ _log.propagate = False
 
 @asynccontextmanager
 async def serve(
-    sandbox: Sandbox, routes: Iterable[web.RouteDef], *, key: str, max_connections: int = 32
-) -> AsyncIterator[int]:
-    """Yield the port. Callers must bear `key`, as a sandbox with network shares the host's loopback."""
-
-    @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.headers.get("Authorization") != f"Bearer {key}":
-            return error_response(401, "The API key is wrong.")
-        try:
-            return await handler(request)
-        except BadRequestError as error:
-            return error_response(400, str(error))
-        except web.HTTPClientError as error:
-            return error_response(error.status, error.text or error.reason)
-
-    app = web.Application(middlewares=[guard], client_max_size=MAX_REQUEST_BYTES)
-    app.add_routes(routes)
+    sandbox: Sandbox, routes: Iterable[web.RouteDef], max_connections: int = 32
+) -> AsyncIterator[str]:
+    """Yield the server's URL. Its path is a secret, as a sandbox with network shares the host's loopback."""
+    secret = secrets.token_hex(16)
+    app = web.Application(middlewares=[_errors], client_max_size=MAX_REQUEST_BYTES)
+    for route in routes:
+        app.router.add_route(route.method, f"/{secret}{route.path}", route.handler)
     runner = web.AppRunner(
         app,
         handler_cancellation=True,
@@ -48,6 +38,16 @@ async def serve(
     await runner.setup()
     try:
         assert runner.server
-        yield await sandbox.serve(runner.server, max_connections)
+        yield f"http://127.0.0.1:{await sandbox.serve(runner.server, max_connections)}/{secret}"
     finally:
         await runner.cleanup()
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except BadRequestError as error:
+        return error_response(request, 400, str(error))
+    except web.HTTPClientError as error:
+        return error_response(request, error.status, error.text or error.reason)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness_gym.errors import SetupError, UsageError
-from harness_gym.sandbox.runtimes import MOUNTS, Runtime
+from harness_gym.sandbox.runtimes import MOUNTS, NODE, PYTHON, Runtime
 from harness_gym.sandbox.sandbox import HOME
 
 UID = 1000
@@ -59,7 +59,7 @@ def isolation(network: bool, guest_changes_user: bool) -> Iterator[str]:
 
 
 def environment(runtimes: Sequence[Runtime]) -> Iterator[str]:
-    folders = [f"{runtime.mount}/bin" for runtime in runtimes if runtime.program.startswith("bin/")]
+    folders = [f"{runtime.mount}/bin" for runtime in runtimes if runtime in (NODE, PYTHON)]
     path = ":".join([*folders, "/usr/bin", "/bin", "/usr/sbin", "/sbin"])
     variables = {
         "PATH": path,
@@ -88,11 +88,11 @@ def mounts(
         yield from (*_parent(path), "--ro-bind-try", path, path)
     for path, fd in files.items():
         yield from (*_parent(path), "--perms", "0644", "--file", str(fd), path)
-    for runtime in runtimes:
-        yield from ("--ro-bind", str(_folder_to_mount(runtime)), runtime.mount)
     yield from ("--ro-bind", str(tests), TESTS)
     for path in writable(workdir):
         yield from (*_parent(path), "--size", str(disk), "--tmpfs", path)
+    for runtime in runtimes:
+        yield from (*_parent(runtime.mount), "--ro-bind", str(_folder_to_mount(runtime)), runtime.mount)
     # With / read-only the policy cannot replace the programs that a verifier runs.
     yield from ("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/")
 
@@ -121,7 +121,7 @@ def _folder_to_mount(runtime: Runtime) -> Path:
     folder = runtime.ensure()
     if any(own.is_relative_to(folder) for own in _users_folders()):
         raise SetupError(
-            f"Mounting {folder} would show your own files to the sandbox. "
-            f"Work in another folder, or have {runtime.variable} name a copy that has a folder to itself."
+            f"Mounting {folder} would show your home or working directory to the sandbox. "
+            "Give the program a folder to itself."
         )
     return folder

@@ -1,6 +1,7 @@
 """Programs that install themselves into a per-user cache, and are mounted read-only into sandboxes."""
 
 import fcntl
+import json
 import os
 import shutil
 import stat
@@ -13,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from harness_gym.console import console, plain
-from harness_gym.errors import SetupError
+from harness_gym.errors import SetupError, UsageError
 
 MOUNTS = "/opt/harness-gym"
 
@@ -30,6 +31,8 @@ class Runtime:
     name: str
     version: str
     program: str
+    terms: str | None = None
+    """Where a proprietary program's terms are. It is installed only on request."""
 
     @property
     def mount(self) -> str:
@@ -43,7 +46,7 @@ class Runtime:
     @property
     def variable(self) -> str:
         """The environment variable by which users name their own copy of the program."""
-        return f"HARNESS_GYM_{self.name.upper()}"
+        return f"HARNESS_GYM_{self.name.upper().replace('-', '_')}"
 
     @property
     def prefix(self) -> Path:
@@ -55,9 +58,14 @@ class Runtime:
             return self._folder_of(named)
         return self._folder_in(self.prefix) if (self.prefix / ".installed").exists() else None
 
-    def ensure(self) -> Path:
+    def ensure(self, requested: bool = False) -> Path:
         if found := self.find():
             return found
+        if self.terms and not requested:
+            raise SetupError(
+                f"{self.name} is proprietary, so it does not install itself. "
+                f"Read its terms at {self.terms}, then run: harness-gym install {self.name}"
+            )
         try:
             self.prefix.parent.mkdir(parents=True, exist_ok=True)
             with Path(f"{self.prefix}.lock").open("w") as lock:
@@ -134,11 +142,22 @@ class Runtime:
         console.print(f"Installed {self.name} in {time.monotonic() - started:.0f} s")
 
 
+@dataclass(frozen=True)
 class NpmRuntime(Runtime):
     """An npm package, installed as its makers say to: globally, in a prefix of its own."""
 
+    scope: str | None = None
+
+    def installed_version(self) -> str:
+        """Read from the package, which may be the user's own."""
+        return str(json.loads((self.ensure() / "package.json").read_bytes())["version"])
+
+    @property
+    def _package(self) -> str:
+        return f"{self.scope}/{self.name}" if self.scope else self.name
+
     def _folder_in(self, prefix: Path) -> Path:
-        return prefix / "lib" / "node_modules" / self.name
+        return prefix / "lib" / "node_modules" / self._package
 
     def _installer(self) -> tuple[list[str], dict[str, str]]:
         node = NODE.ensure() / "bin"
@@ -148,7 +167,31 @@ class NpmRuntime(Runtime):
             "npm_config_cache": str(cache_dir() / "downloads" / "npm"),
             "npm_config_ignore_scripts": "false",
         }
-        return [str(node / "npm"), "install", *options, f"{self.name}@{self.version}"], env
+        return [str(node / "npm"), "install", *options, f"{self._package}@{self.version}"], env
+
+
+@dataclass(frozen=True, kw_only=True)
+class Folder(Runtime):
+    """A harness that the user has installed, in a folder of their own."""
+
+    source: Path
+    at: str
+
+    @classmethod
+    def of(cls, source: Path, at: str) -> "Folder":
+        source = source.expanduser().resolve()
+        if not source.is_dir() or not at.startswith("/"):
+            raise UsageError(
+                f"Cannot mount {source} at {at}: mounts go from a path in the sandbox to a folder."
+            )
+        return cls(at, "", "", source=source, at=at)
+
+    @property
+    def mount(self) -> str:
+        return self.at
+
+    def find(self) -> Path:
+        return self.source
 
 
 BUBBLEWRAP = Runtime("bubblewrap", "0.11.1", "bin/bwrap")

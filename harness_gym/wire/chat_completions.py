@@ -6,11 +6,16 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from harness_gym.messages import Message, Reply, Tool, tool_call
-from harness_gym.wire.request import BadRequestError, Request, load_json
+from harness_gym.wire.codec import Response, json_response, validate
+from harness_gym.wire.request import Request, load_json
 
+OVERFLOW = {
+    "code": "context_length_exceeded",
+    "message": "The input exceeds the model's maximum context length.",
+}
 _SAMPLING = {"temperature", "top_p", "seed", "stop", "tool_choice", "parallel_tool_calls", "reasoning_effort"}
 
 
@@ -84,11 +89,7 @@ class _Request(BaseModel):
 
 def decode_request(body: bytes) -> Request:
     fields = load_json(body)
-    try:
-        wire = _Request.model_validate(fields)
-    except ValidationError as invalid:
-        first = invalid.errors()[0]
-        raise BadRequestError(f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}") from None
+    wire = validate(_Request, fields)
     sampling = wire.model_dump(include=_SAMPLING, exclude_none=True)
     if max_tokens := wire.max_completion_tokens or wire.max_tokens:
         sampling["max_tokens"] = max_tokens
@@ -117,22 +118,22 @@ def _message(wire: _Message) -> Message:
     return message
 
 
-def encode_reply(reply: Reply, request: Request) -> tuple[str, bytes]:
-    """The content type and the whole body of the response, streamed or not as the request asked."""
+def encode_reply(reply: Reply, request: Request) -> Response:
+    if reply.finish_reason == "context_overflow":
+        return encode_error(400, **OVERFLOW)
     head = {"id": f"chatcmpl-{secrets.token_hex(8)}", "created": int(time.time()), "model": request.model}
     if not request.stream:
         choice = {"index": 0, "message": reply.message, "finish_reason": _finish_reason(reply)}
         body = {**head, "object": "chat.completion", "choices": [choice], **_usage(reply)}
-        return "application/json", json.dumps(body).encode()
+        return json_response(body)
     chunks = ({**head, "object": "chat.completion.chunk", **chunk} for chunk in _chunks(reply, request))
-    return "text/event-stream", "".join(
-        f"data: {d}\n\n" for d in [*map(json.dumps, chunks), "[DONE]"]
-    ).encode()
+    events = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
+    return Response(200, "text/event-stream", events.encode())
 
 
-def encode_error(message: str) -> bytes:
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": None}
-    return json.dumps({"error": error}).encode()
+def encode_error(status: int, message: str, code: str | None = None) -> Response:
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return json_response({"error": error}, status)
 
 
 def _chunks(reply: Reply, request: Request) -> Iterator[dict[str, Any]]:

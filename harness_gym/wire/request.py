@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,15 @@ class BadRequestError(ValueError):
 
 
 @dataclass(frozen=True)
+class WireTool:
+    """A tool as the harness knows it, where that differs from the plain function that the policy sees."""
+
+    name: str
+    namespace: str | None = None
+    free_form: bool = False
+
+
+@dataclass(frozen=True)
 class Request:
     observation: Observation
     sampling: dict[str, Any] = field(default_factory=dict)
@@ -27,6 +37,8 @@ class Request:
     model: str = "policy"
     stream: bool = False
     stream_usage: bool = False
+    wire_tools: Mapping[str, WireTool] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 def load_json(body: bytes) -> Any:

@@ -68,7 +68,7 @@ def test_install_and_doctor(openclaw):
     result = cli("doctor")
     assert result.returncode == 0
     assert "ok    A sandbox starts" in result.stdout
-    assert "ok    OpenClaw is installed" in result.stdout
+    assert "ok    OpenClaw-v0 is installed" in result.stdout
 
 
 def test_doctor_passes_good_tasks(here):

@@ -5,7 +5,8 @@ import psutil
 import pytest
 
 import harness_gym as hg
-from harness_gym.envs.harnesses.openclaw import gateways, program
+from harness_gym.envs.command import Command
+from harness_gym.envs.harnesses.openclaw import gateways
 from harness_gym.errors import UsageError
 from tests.support import descendants, eventually, play, python, shell, task
 
@@ -133,7 +134,7 @@ def test_a_config_that_openclaw_refuses_is_explained(make, openclaw):
 
 
 def test_stock_boots_one_at_a_time(make, openclaw, monkeypatch):
-    boots, first_calls, run = [], [], program.run
+    boots, first_calls, run = [], [], Command.run
 
     async def noting_the_time(*arguments, **options):
         boots.append(time.monotonic())
@@ -146,12 +147,26 @@ def test_stock_boots_one_at_a_time(make, openclaw, monkeypatch):
         assert len(observation["tools"]) > 5
         return hg.call("exec", command=COPY + "; kill -9 -1" * ("Wreck" in str(observation["messages"][1])))
 
-    monkeypatch.setattr(program, "run", noting_the_time)
+    monkeypatch.setattr(Command, "run", noting_the_time)
     tasks = [task(), task(id="wreck", instruction="Wreck it.")]
     episodes = hg.rollout(make("OpenClaw-v0", num_envs=2, profile="stock", tasks=tasks), policy)
     assert [(e.outcome, e.reward) for e in episodes] == [("finished", 1.0), ("harness_exit", 1.0)]
     assert (episodes[0].origin.profile, episodes[0].origin.harness_version) == ("stock", "2026.9.6")
     assert boots[1] - boots[0] > (first_calls[0] - boots[0]) / 2
+
+
+def test_stock_compacts_after_an_overflow(make, openclaw):
+    env = make("OpenClaw-v0", profile="stock", context_window=32_000)
+    env.reset()
+    for _ in range(6):
+        env.step(shell(env, f"{COPY}; seq 3000"))
+    *_, info = env.step(hg.Reply({"content": ""}, "context_overflow"))
+    assert info["call"] == "compaction"
+    while info["call"] == "compaction":
+        observation, *_, info = env.step("I copied the name.")
+    assert "outcome" not in info
+    assert "I copied the name." in str(observation["messages"])
+    assert env.step("Done.")[1] == 1.0
 
 
 def test_nothing_outlives_a_killed_host(openclaw):

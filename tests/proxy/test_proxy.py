@@ -5,25 +5,25 @@ import json
 import textwrap
 
 import pytest
-from aiohttp import web
 
 import harness_gym as hg
 from harness_gym import background, proxy
 from harness_gym.messages import to_reply
 
 CLIENT = """
-import http.client, json, socket, sys
-PORT = int(sys.argv[1])
+import http.client, json, socket, sys, urllib.parse
+URL = urllib.parse.urlsplit(sys.argv[1])
+PORT = URL.port
 HELLO = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
 
-def post(body=HELLO, path="/v1/chat/completions", key="key", timeout=None, **headers):
+def post(body=HELLO, path="/v1/chat/completions", secret=URL.path, timeout=None, **headers):
     connection = http.client.HTTPConnection("127.0.0.1", PORT, timeout=timeout)
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
-    connection.request("POST", path, body, {"Authorization": f"Bearer {key}", **headers})
+    connection.request("POST", secret + path, body, headers)
     response = connection.getresponse()
     answer = json.load(response)
     if response.status == 200:
-        return answer["choices"][0]["message"]["content"]
+        return answer if "choices" not in answer else answer["choices"][0]["message"]["content"]
     return [response.status, answer["error"]["type"]]
 """
 
@@ -40,11 +40,10 @@ def client(sandboxes):
             return asyncio.ensure_future(asyncio.sleep(delay, to_reply(str(len(calls)) + padding)))
 
         sandbox = await hg.LocalSandbox().start()
-        route = web.post("/v1/chat/completions", proxy.Endpoint(ask).chat_completions)
         try:
-            async with proxy.serve(sandbox, [route], key="key") as port:
+            async with proxy.serve(sandbox, proxy.Endpoint(ask).routes()) as url:
                 source = f"{CLIENT}\n{textwrap.dedent(script)}\nprint(json.dumps(result))"
-                ran = await sandbox.run(["python3", "-c", source, str(port)], timeout=120)
+                ran = await sandbox.run(["python3", "-c", source, url], timeout=120)
         finally:
             await sandbox.close()
         assert ran.returncode == 0, ran.stderr
@@ -78,11 +77,30 @@ def test_a_retry_gets_the_earlier_answer_even_after_a_hang_up(client):
 def test_bad_requests_get_errors_and_the_proxy_lives_on(client, caplog):
     script = """
         socket.create_connection(("127.0.0.1", PORT)).sendall(b"\\0not HTTP\\r\\n\\r\\n")
-        result = [post("{"), post(key="other"), post(path="/v1/other"), post(" " * 2**25 + HELLO), post()]
+        result = [post("{"), post(secret=""), post(path="/v1/other"), post(" " * 2**25 + HELLO), post()]
     """
-    errors = [[status, "invalid_request_error"] for status in (400, 401, 404, 413)]
+    errors = [[status, "invalid_request_error"] for status in (400, 404, 404, 413)]
     assert client(script) == [*errors, "1"]
     assert not caplog.records
+
+
+def test_each_protocol_has_its_routes_and_errors(client):
+    script = """
+        result = [
+            post('{"input": "Hello"}', "/v1/responses")["object"],
+            post(path="/v1/v1/messages?beta=true")["content"],
+            post(path="/v1/messages/count_tokens")["input_tokens"] > 0,
+            post(" " * 2**25 + HELLO, "/v1/messages"),
+            post(),
+        ]
+    """
+    assert client(script) == [
+        "response",
+        [{"type": "text", "text": "2"}],
+        True,
+        [413, "request_too_large"],
+        "3",
+    ]
 
 
 def test_large_requests_and_replies_arrive_whole(client):

@@ -22,7 +22,7 @@ TASK = hg.Task(
 
 
 def lean_settings_for_one_shot():
-    config = program.gateway_config(0, "", 128_000)
+    config = program.gateway_config("", 128_000)
     del (
         config["models"],
         config["gateway"],

@@ -6,9 +6,10 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import harness_gym as hg
-from harness_gym.messages import to_reply, tool_call
+from harness_gym.messages import to_reply
 from harness_gym.wire.chat_completions import decode_request, encode_reply
 from harness_gym.wire.request import BadRequestError
+from tests.wire.replies import OVERFLOW, mangled, random_reply
 
 HELLO = {"role": "user", "content": "Hello"}
 
@@ -17,21 +18,8 @@ def request(**fields):
     return decode_request(json.dumps({"model": "m", "messages": [HELLO], **fields}).encode())
 
 
-def random_reply(rng):
-    def text():
-        return "".join(
-            rng.choices(["a", " ", "\n\n", "data: [DONE]", '"', "\\", "é", "😀", "\u2028", "\r"], k=9)
-        )
-
-    message = {"role": "assistant", "content": rng.choice([text(), None])}
-    if rng.random() < 0.5:
-        message["reasoning_content"] = text()
-    if count := rng.randrange(4):
-        message["tool_calls"] = [tool_call("f", rng.choice([text(), {"x": text()}])) for _ in range(count)]
-    return hg.Reply(message, usage=hg.Usage(rng.randrange(999), rng.randrange(999)))
-
-
-def as_the_sdk_reads_it(content_type, body):
+def as_the_sdk_reads_it(status, content_type, body):
+    assert status == 200
     if content_type == "application/json":
         return ChatCompletion.model_validate_json(body)
     *events, done, nothing = body.decode().split("\n\n")
@@ -62,6 +50,11 @@ def test_a_reply_comes_back_unchanged_through_the_sdk_and_the_next_request(strea
 def test_a_cut_reply_keeps_its_finish_reason(stream):
     encoded = encode_reply(hg.Reply(hg.call("f"), "length"), request(stream=stream))
     assert as_the_sdk_reads_it(*encoded).choices[0].finish_reason == "length"
+
+
+def test_an_overflow_is_the_protocols_error():
+    status, _, body = encode_reply(OVERFLOW, request(stream=True))
+    assert (status, json.loads(body)["error"]["code"]) == (400, "context_length_exceeded")
 
 
 def test_sampling_parameters_have_one_spelling():
@@ -107,11 +100,10 @@ def test_a_mangled_request_is_decoded_or_refused():
     rng = random.Random(0)
     refused = 0
     for _ in range(1000):
-        body = bytearray(json.dumps({"messages": [HELLO, random_reply(rng).message]}).encode())
-        start = rng.randrange(len(body))
-        body[start : start + rng.randrange(6)] = rng.choice([b"", b"1", b"null", b"[]", b'"', b"\xff"])
         try:
-            assert decode_request(bytes(body)).observation["messages"]
+            assert decode_request(mangled(rng, {"messages": [HELLO, random_reply(rng).message]})).observation[
+                "messages"
+            ]
         except BadRequestError:
             refused += 1
     assert 0 < refused < 1000

@@ -1,5 +1,5 @@
 """OpenClaw-v0: the unmodified npm package."""
 
-from harness_gym.envs.harnesses.openclaw.harness import OpenClaw, OpenClawEnv
+from harness_gym.envs.harnesses.openclaw.harness import OpenClawEnv
 
-__all__ = ["OpenClaw", "OpenClawEnv"]
+__all__ = ["OpenClawEnv"]

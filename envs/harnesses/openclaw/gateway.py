@@ -10,7 +10,8 @@ from pathlib import Path
 from aiohttp import web
 
 from harness_gym import background, proxy
-from harness_gym.envs.harness import START_SECONDS, HarnessExitError, Log, Session
+from harness_gym.envs.command import API_KEY
+from harness_gym.envs.harness import START_SECONDS, HarnessExitError, Log, Session, merge
 from harness_gym.envs.harnesses.openclaw import program
 from harness_gym.envs.harnesses.openclaw.tools import Tools
 from harness_gym.errors import InfraError
@@ -38,7 +39,7 @@ class Gateway:
 
     def __init__(self, settings: Settings) -> None:
         self.leases_given = self.leases_held = 0
-        self._settings, self._key, self._log = settings, proxy.new_key(), Log()
+        self._settings, self._log = settings, Log()
         self._played = 0
         self._tools = Tools()
         self._endpoints: dict[str, proxy.Endpoint] = {}
@@ -86,31 +87,28 @@ class Gateway:
         sandbox = self._sandbox = await self._settings.backend.start(runtimes=program.RUNTIMES)
         routes = [web.post("/v1/chat/completions", self._model_call), self._tools.route]
         try:
-            async with proxy.serve(sandbox, routes, key=self._key, max_connections=16384) as port:
-                await self._boot_and_serve(port)
+            async with proxy.serve(sandbox, routes, max_connections=16384) as url:
+                await self._boot_and_serve(url)
         except SandboxLostError:
             raise self._death() from None
         finally:
             await sandbox.close()
 
-    async def _boot_and_serve(self, port: int) -> None:
+    async def _boot_and_serve(self, url: str) -> None:
         for file in Path(__file__).with_name("plugin").glob("*.*"):
             await self._sandbox.write(f"{program.PLUGIN}/{file.name}", file.read_bytes())
-        config = program.gateway_config(port, self._key, self._settings.context_window)
-        config = program.merge(config, json.loads(self._settings.config))
-        host = {"port": port, "key": self._key, "workdirs": _WORKDIRS, "python": PYTHON.command}
-        env = {
-            "HARNESS_GYM_HOST": json.dumps(host),
-            "OPENCLAW_DISABLE_BONJOUR": "1",
-            "OPENCLAW_EXEC_SHELL_SNAPSHOT": "0",
-            "OPENCLAW_SKIP_CHANNELS": "1",
-        }
-        arguments = ["gateway", "--port", str(_PORT)]
+        config = program.gateway_config(f"{url}/v1", self._settings.context_window)
+        command = program.command(
+            ["gateway", "--port", str(_PORT)],
+            merge(config, json.loads(self._settings.config)),
+            HARNESS_GYM_HOST=json.dumps({"url": url, "workdirs": _WORKDIRS, "python": PYTHON.command}),
+            OPENCLAW_DISABLE_BONJOUR="1",
+            OPENCLAW_EXEC_SHELL_SNAPSHOT="0",
+            OPENCLAW_SKIP_CHANNELS="1",
+        )
         async with AsyncExitStack() as at_end:
             async with program.boot_turn():
-                process = asyncio.create_task(
-                    program.run(self._sandbox, arguments, config, self._log, env, max_output=None)
-                )
+                process = asyncio.create_task(command.run(self._sandbox, self._log, max_output=None))
                 at_end.push_async_callback(background.cancel, process)
                 await self._wait_for_boot(process)
             self._ready.set_result(None)
@@ -129,7 +127,7 @@ class Gateway:
         """The status of a request. In HTTP/1.0 the response is simply all that comes before the hang-up."""
         headers = {
             "Host": f"127.0.0.1:{_PORT}",
-            "Authorization": f"Bearer {self._key}",
+            "Authorization": f"Bearer {API_KEY}",
             "Content-Type": "application/json",
             "Content-Length": len(body),
             "x-openclaw-session-key": session_key,
@@ -147,7 +145,7 @@ class Gateway:
             raise BadRequestError("This call belongs to no running episode.")
         if affinity:
             self._episode_by_affinity[affinity] = episode
-        return await self._endpoints[episode].chat_completions(http)
+        return await self._endpoints[episode].answer(chat_completions, http)
 
     def _death(self) -> InfraError:
         return InfraError(self._log.explain("The OpenClaw gateway died. The next reset starts a new one."))

@@ -22,20 +22,14 @@ class Episode {
   }
 
   route(operation) {
-    return `/episodes/${this.id}/${operation}`;
+    return new URL(`${host.url}/episodes/${this.id}/${operation}`);
   }
 
   async ask(operation, fields, { data = "", signal } = {}) {
-    const options = {
-      host: "127.0.0.1",
-      port: host.port,
-      path: this.route(operation),
-      method: "POST",
-      headers: { authorization: `Bearer ${host.key}` },
-      signal,
-    };
     const body = Buffer.concat([Buffer.from(`${JSON.stringify(fields)}\n`), Buffer.from(data)]);
-    const response = await new Promise((resolve, reject) => request(options, resolve).on("error", reject).end(body));
+    const response = await new Promise((resolve, reject) =>
+      request(this.route(operation), { method: "POST", signal }, resolve).on("error", reject).end(body),
+    );
     const answer = await buffer(response);
     if (response.statusCode === 200) return answer;
     const failure = JSON.parse(answer);
@@ -61,7 +55,8 @@ class Episode {
       // The gateway's own PATH and HOME mean nothing in the episode's sandbox.
       prepareExec: async ({ remoteCommand, env: { PATH, HOME, ...env } }) => {
         const fields = JSON.stringify({ command: `exec ${remoteCommand}`, env });
-        const argv = [host.python, "-I", "-S", relay, String(host.port), this.route("run"), host.key, fields];
+        const { port, pathname } = this.route("run");
+        const argv = [host.python, "-I", "-S", relay, port, pathname, fields];
         return { argv, env: {}, cleanup: async () => {} };
       },
       uploadDirectory: async () => {

@@ -6,10 +6,10 @@ Killing it hangs up on the host, which kills the command. `_socket` imports in a
 import _socket
 import sys
 
-port, path, key, body = int(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4].encode()
+port, path, body = int(sys.argv[1]), sys.argv[2], sys.argv[3].encode()
 connection = _socket.socket()
 connection.connect(("127.0.0.1", port))
-head = f"POST {path} HTTP/1.0\r\nAuthorization: Bearer {key}\r\nContent-Length: {len(body)}\r\n\r\n"
+head = f"POST {path} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n"
 connection.sendall(head.encode() + body)
 
 with open(connection.fileno(), "rb", closefd=False) as response:

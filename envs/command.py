@@ -1,0 +1,79 @@
+"""A harness that is one program, started in the episode's sandbox."""
+
+import asyncio
+import posixpath
+import shlex
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from harness_gym import proxy
+from harness_gym.envs.harness import Harness, HarnessExitError, Log, Session
+from harness_gym.messages import CallKind, Reply
+from harness_gym.sandbox import HOME, Sandbox
+from harness_gym.sandbox.sandbox import MAX_OUTPUT_BYTES
+from harness_gym.tasks import Read, Run, Write
+from harness_gym.wire.request import Request
+
+API_KEY = "harness-gym"
+"""For programs that insist on one. The endpoint takes any."""
+
+PATIENCE_SECONDS = 7 * 24 * 3600
+"""How long harnesses are told to wait for a reply."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """`files` are written first. Relative paths start at the home folder."""
+
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+    stdin: str = ""
+
+    async def run(self, sandbox: Sandbox, log: Log, max_output: int | None = MAX_OUTPUT_BYTES) -> int:
+        for path, content in self.files.items():
+            await sandbox.write(posixpath.join(HOME, path), content)
+        stdin = self.stdin.encode(errors="replace")
+        return await sandbox.stream(self.argv, log.write, env=self.env, stdin=stdin, max_output=max_output)
+
+
+class CommandHarness(Harness):
+    @property
+    def compacts(self) -> bool:
+        return True
+
+    @abstractmethod
+    def command(self, instruction: str, base_url: str, workdir: str) -> Command: ...
+
+    def kind_of(self, request: Request) -> CallKind:
+        return "main"
+
+    def boot_turn(self) -> asyncio.Lock | None:
+        """A lock for programs that should not start at the same time."""
+        return None
+
+    async def run(self, session: Session) -> None:
+        def ask(request: Request) -> asyncio.Future[Reply]:
+            return session.ask(replace(request, kind=self.kind_of(request)))
+
+        async with proxy.serve(session.sandbox, proxy.Endpoint(ask).routes()) as url:
+            command = self.command(session.instruction, f"{url}/v1", session.sandbox.workdir)
+
+            async def run_to_its_end() -> None:
+                if code := await command.run(session.sandbox, session.log):
+                    raise HarnessExitError(session.log.explain(f"{self.name} exited with code {code}."))
+
+            await session.launch(run_to_its_end, self.boot_turn())
+
+
+def as_shell(step: Run | Read | Write) -> str:
+    """For harnesses whose only way to a file is their shell."""
+    if isinstance(step, Run):
+        return step.command
+    path = shlex.quote(step.path)
+    if isinstance(step, Read):
+        return f"cat -- {path}"
+    folder = posixpath.dirname(step.path)
+    make_folder = f"mkdir -p -- {shlex.quote(folder)} && " if folder else ""
+    return f"{make_folder}printf %s {shlex.quote(step.content)} > {path}"

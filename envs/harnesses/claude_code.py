@@ -1,0 +1,67 @@
+"""ClaudeCode-v0: the unmodified `claude --print`."""
+
+import json
+
+from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command, CommandHarness
+from harness_gym.envs.env import HarnessEnv
+from harness_gym.messages import CallKind, Message, call
+from harness_gym.sandbox.runtimes import NpmRuntime
+from harness_gym.tasks import Read, Run, Write
+from harness_gym.wire.request import Request
+
+CLAUDE_CODE = NpmRuntime(
+    "claude-code",
+    "2.1.358",
+    "bin/claude.exe",
+    scope="@anthropic-ai",
+    terms="https://code.claude.com/docs/en/legal-and-compliance",
+)
+
+
+class ClaudeCode(CommandHarness):
+    name = "ClaudeCode"
+    runtimes = (CLAUDE_CODE,)
+
+    @property
+    def version(self) -> str:
+        return CLAUDE_CODE.installed_version()
+
+    def command(self, instruction: str, base_url: str, workdir: str) -> Command:
+        argv = [CLAUDE_CODE.command, "--print", "--model", "policy", "--output-format", "json"]
+        argv += ["--no-session-persistence", "--dangerously-skip-permissions"]
+        env = {
+            "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": API_KEY,
+            "API_TIMEOUT_MS": str(PATIENCE_SECONDS * 1000),
+            "API_FORCE_IDLE_TIMEOUT": "0",
+            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(self.context_window),
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
+            # Otherwise the system prompt opens differently for each instruction, and no prefix is shared.
+            "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
+        }
+        if self.profile == "lean":
+            argv += ["--tools", "Bash,Read,Edit,Write"]
+            env |= {
+                "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
+                "DISABLE_COMPACT": "1",
+                "ENABLE_TOOL_SEARCH": "false",
+            }
+        return Command(argv, env, {".claude/settings.json": json.dumps(dict(self.config))}, stdin=instruction)
+
+    def kind_of(self, request: Request) -> CallKind:
+        kinds: dict[str, CallKind] = {"compaction": "compaction", "subagent": "subagent"}
+        return kinds.get(request.headers.get("x-claude-code-request-class", ""), "main")
+
+    def tool_call_for(self, step: Run | Read | Write) -> Message:
+        match step:
+            case Run(command):
+                return call("Bash", command=command)
+            case Read(path):
+                return call("Read", file_path=path)
+            case Write(path, content):
+                return call("Write", file_path=path, content=content)
+
+
+class ClaudeCodeEnv(HarnessEnv):
+    harness_type = ClaudeCode

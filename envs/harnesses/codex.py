@@ -1,0 +1,78 @@
+"""Codex-v0: the unmodified `codex exec`."""
+
+import platform
+
+import tomli_w
+
+from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command, CommandHarness, as_shell
+from harness_gym.envs.env import HarnessEnv
+from harness_gym.envs.harness import merge
+from harness_gym.messages import CallKind, Message, call
+from harness_gym.sandbox.runtimes import NpmRuntime
+from harness_gym.tasks import Read, Run, Write
+from harness_gym.wire.request import Request
+
+CODEX = NpmRuntime("codex", "0.177.3", "bin/codex.js", scope="@openai")
+
+_LEAN = {
+    "web_search": "disabled",
+    "skills": {"include_instructions": False, "bundled": {"enabled": False}},
+    "tools": {"experimental_request_user_input": {"enabled": False}},
+    "features": dict.fromkeys(
+        ["multi_agent", "goals", "view_image", "plugins", "apps", "shell_snapshot"], False
+    ),
+}
+
+
+class Codex(CommandHarness):
+    name = "Codex"
+    runtimes = (CODEX,)
+
+    @property
+    def version(self) -> str:
+        return CODEX.installed_version()
+
+    def command(self, instruction: str, base_url: str, workdir: str) -> Command:
+        provider = {
+            "name": "harness-gym",
+            "base_url": base_url,
+            "env_key": "HARNESS_GYM_KEY",
+            "wire_api": "responses",
+            "stream_idle_timeout_ms": PATIENCE_SECONDS * 1000,
+        }
+        config = {
+            "model": "policy",
+            "model_provider": "gym",
+            "model_providers": {"gym": provider},
+            "model_context_window": self.context_window,
+            "approval_policy": "never",
+            "sandbox_mode": "danger-full-access",  # Its own sandbox cannot nest inside ours.
+            "check_for_update_on_startup": False,
+            "analytics": {"enabled": False},
+        }
+        config = merge(merge(config, _LEAN if self.profile == "lean" else {}), self.config)
+        return Command(
+            [_native_program(), "exec", "--skip-git-repo-check", "--ephemeral", "--json", "-"],
+            env={"HARNESS_GYM_KEY": API_KEY},
+            files={".codex/config.toml": tomli_w.dumps(config)},
+            stdin=instruction,
+        )
+
+    def kind_of(self, request: Request) -> CallKind:
+        if '"compaction"' in request.headers.get("x-codex-turn-metadata", ""):
+            return "compaction"
+        return "subagent" if "x-openai-subagent" in request.headers else "main"
+
+    def tool_call_for(self, step: Run | Read | Write) -> Message:
+        return call("exec_command", cmd=as_shell(step))
+
+
+def _native_program() -> str:
+    """The package's own command is a Node script that only starts this."""
+    machine = platform.machine()
+    package = f"@openai/codex-linux-{'x64' if machine == 'x86_64' else 'arm64'}"
+    return f"{CODEX.mount}/node_modules/{package}/vendor/{machine}-unknown-linux-musl/bin/codex"
+
+
+class CodexEnv(HarnessEnv):
+    harness_type = Codex

@@ -1,0 +1,82 @@
+"""Any program that takes a base URL, as an env."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from harness_gym import registration
+from harness_gym.envs.command import Command, CommandHarness, as_shell
+from harness_gym.envs.env import HarnessEnv
+from harness_gym.errors import UsageError
+from harness_gym.messages import Action, call
+from harness_gym.sandbox.runtimes import Folder
+from harness_gym.tasks import Answer, Read, Run, Step, Write
+
+_PLACEHOLDER = re.compile(r"\{(instruction|base_url|workdir)\}")
+
+
+def register_harness(
+    id: str,
+    command: str | Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    files: Mapping[str, str] | None = None,
+    mounts: Mapping[str, str | os.PathLike[str]] | None = None,
+    shell: Callable[[str], Action] = lambda command: call("bash", command=command),
+    answer: Callable[[str], Action] = str,
+    version: str = "unknown",
+) -> None:
+    """Register a program as the env `id`. It starts in the task's working directory, once for each episode.
+
+    `{instruction}`, `{base_url}` and `{workdir}` are filled in wherever they stand in `command`, `env` and
+    `files`. The endpoint speaks Chat Completions, Responses and Anthropic Messages, and takes any key.
+
+    Args:
+        command: Its arguments. A string is split as a shell would split it, before anything is filled in.
+        env: Its environment variables. It gets none of yours.
+        files: Contents by path, relative to the sandbox's home folder.
+        mounts: Your folders to show it, read-only, by their path in the sandbox.
+        shell: The action that runs a shell command in this harness, for playing solutions.
+        answer: The action that ends an episode with this text, likewise.
+        version: Recorded in each episode.
+    """
+    argv = shlex.split(command) if isinstance(command, str) else list(command)
+    template = Command(argv, dict(env or {}), dict(files or {}))
+    texts = [*argv, *(env or {}).values(), *(files or {}).values()]
+    if not argv or not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"{id}: command must not be empty, and it, env and files must hold only strings.")
+    for needed in "{instruction}", "{base_url}":
+        if not any(needed in text for text in texts):
+            raise UsageError(f"{id}: put {needed} into command, env or files, so that the harness gets it.")
+    folders = [Folder.of(Path(source), at=path) for path, source in (mounts or {}).items()]
+    its_version = version
+
+    class Custom(CommandHarness):
+        name = re.sub(r"-v\d+$", "", id)
+        version = its_version
+        runtimes = folders
+        configurable = False
+
+        def command(self, instruction: str, base_url: str, workdir: str) -> Command:
+            return _fill(template, {"instruction": instruction, "base_url": base_url, "workdir": workdir})
+
+        def tool_call_for(self, step: Run | Read | Write) -> Action:
+            return shell(as_shell(step))
+
+        def action_for(self, step: Step) -> Action:
+            return answer(step.text) if isinstance(step, Answer) else self.tool_call_for(step)
+
+    registration.register(id, type("CustomEnv", (HarnessEnv,), {"harness_type": Custom}))
+
+
+def _fill(template: Command, values: Mapping[str, str]) -> Command:
+    def fill(text: str) -> str:
+        return _PLACEHOLDER.sub(lambda match: values[match[1]], text)
+
+    return Command(
+        [fill(word) for word in template.argv],
+        {name: fill(value) for name, value in template.env.items()},
+        {path: fill(content) for path, content in template.files.items()},
+    )

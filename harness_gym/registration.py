@@ -1,0 +1,27 @@
+"""Our envs in Gymnasium's registry. They go by import string, so that importing the package stays quick."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+ENVS = {
+    "OpenClaw-v0": "harness_gym.envs.harnesses.openclaw:OpenClawEnv",
+    "Codex-v0": "harness_gym.envs.harnesses.codex:CodexEnv",
+    "ClaudeCode-v0": "harness_gym.envs.harnesses.claude_code:ClaudeCodeEnv",
+    "ReAct-v0": "harness_gym.envs.harnesses.react:ReActEnv",
+}
+
+
+def register(env_id: str, entry_point: str | Callable[..., gymnasium.Env[Any, Any]]) -> None:
+    def make_pool(**arguments: Any) -> Any:
+        return pkgutil.resolve_name("harness_gym.pool:make_pool")(env_id, **arguments)
+
+    gymnasium.register(
+        env_id,
+        entry_point,
+        vector_entry_point=make_pool,
+        nondeterministic=True,
+        disable_env_checker=True,  # It breaks for good when the first reset raises, as on Ctrl-C.
+    )

@@ -1,0 +1,291 @@
+"""OpenAI's Responses protocol, from the server's side. It is stateless: each request holds its whole history.
+
+The policy sees only plain functions. A free-form tool becomes one with the single argument `input`, and a
+tool in a namespace gets the flat name `namespace__name`; replies are turned back.
+"""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Discriminator, Field, Tag
+
+from harness_gym.messages import Message, Reply, Tool, ToolCall, text_of, tool_call
+from harness_gym.wire.chat_completions import OVERFLOW, encode_error
+from harness_gym.wire.codec import (
+    Json,
+    Response,
+    content_of,
+    image_part,
+    json_response,
+    named_events,
+    text_part,
+    usage_of,
+    validate,
+)
+from harness_gym.wire.request import BadRequestError, Request, WireTool, load_json
+
+__all__ = ["decode_request", "encode_error", "encode_reply"]
+
+_FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class _Part(BaseModel):
+    type: str
+    text: str | None = None
+    image_url: str | None = None
+
+
+class _Said(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+
+
+class _Call(BaseModel):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str = "{}"
+    input: str | None = None
+
+
+class _Output(BaseModel):
+    call_id: str
+    output: str | list[_Part]
+
+
+class _Reasoning(BaseModel):
+    summary: list[_Part] = []
+    content: list[_Part] | None = None
+
+
+def _kind(item: object) -> str | None:
+    kind = item.get("type", "message") if isinstance(item, dict) else None
+    return kind.removeprefix("function_").removeprefix("custom_tool_") if isinstance(kind, str) else None
+
+
+_Item = Annotated[
+    Annotated[_Said, Tag("message")]
+    | Annotated[_Call, Tag("call")]
+    | Annotated[_Output, Tag("call_output")]
+    | Annotated[_Reasoning, Tag("reasoning")],
+    Discriminator(_kind),
+]
+
+
+class _Tool(BaseModel):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: Json | None = None
+    format: Json | None = None
+    tools: list["_Tool"] = []
+
+
+class _Request(BaseModel):
+    model: str = "policy"
+    instructions: str | None = None
+    input: str | Annotated[list[_Item], Field(min_length=1)]
+    tools: list[_Tool] | None = None
+    stream: bool | None = None
+    previous_response_id: str | None = None
+    max_tokens: int | None = Field(None, alias="max_output_tokens")
+    temperature: float | None = None
+    top_p: float | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+
+
+def decode_request(body: bytes) -> Request:
+    wire = validate(_Request, load_json(body))
+    if wire.previous_response_id:
+        raise BadRequestError("previous_response_id: nothing is stored here. Send the whole conversation.")
+    messages: list[Message] = [{"role": "system", "content": wire.instructions}] if wire.instructions else []
+    for item in [_Said(role="user", content=wire.input)] if isinstance(wire.input, str) else wire.input:
+        _add(item, messages)
+    tools = list(_flatten(wire.tools or [], namespace=None))
+    sampling = {"max_tokens", "temperature", "top_p", "tool_choice", "parallel_tool_calls"}
+    return Request(
+        observation={"messages": messages, "tools": [tool for tool, _ in tools]},
+        sampling=wire.model_dump(include=sampling, exclude_none=True),
+        model=wire.model,
+        stream=bool(wire.stream),
+        wire_tools={tool["function"]["name"]: original for tool, original in tools},
+    )
+
+
+def _add(item: _Said | _Call | _Output | _Reasoning, messages: list[Message]) -> None:
+    """The reasoning, text and calls of one reply are separate items, and become one message."""
+    if isinstance(item, _Output):
+        return messages.append(
+            {"role": "tool", "content": _content(item.output), "tool_call_id": item.call_id}
+        )
+    if isinstance(item, _Said) and item.role != "assistant":
+        return messages.append({"role": item.role, "content": _content(item.content)})
+    if (
+        not messages
+        or messages[-1]["role"] != "assistant"
+        or (messages[-1]["content"] and not isinstance(item, _Call))
+    ):
+        messages.append({"role": "assistant", "content": None})
+    reply = messages[-1]
+    if isinstance(item, _Said):
+        reply["content"] = _content(item.content)
+    elif isinstance(item, _Call):
+        arguments = item.arguments if item.input is None else {"input": item.input}
+        reply.setdefault("tool_calls", []).append(
+            tool_call(_flat(item.namespace, item.name), arguments, item.call_id)
+        )
+    elif thought := "\n".join(part.text or "" for part in item.content or item.summary):
+        reply["reasoning_content"] = thought
+    return None
+
+
+def _content(content: str | list[_Part]) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    return content_of([_part(part) for part in content])
+
+
+def _part(part: _Part) -> Json:
+    if part.image_url is not None:
+        return image_part(part.image_url)
+    return text_part(f"[{part.type}]" if part.text is None else part.text)
+
+
+def _flatten(tools: list[_Tool], namespace: str | None) -> Iterator[tuple[Tool, WireTool]]:
+    """Tools that OpenAI would run itself, such as web search, are left out."""
+    for tool in tools:
+        if tool.type == "namespace":
+            yield from _flatten(tool.tools, tool.name)
+        elif tool.type in ("function", "custom"):
+            free_form, description = tool.type == "custom", tool.description or ""
+            if grammar := (tool.format or {}).get("definition"):
+                description += f"\n\nThe input must follow this grammar:\n{grammar}"
+            parameters = _FREE_FORM if free_form else tool.parameters or {"type": "object", "properties": {}}
+            name = _flat(namespace, tool.name)
+            yield (
+                {
+                    "type": "function",
+                    "function": {"name": name, "description": description, "parameters": parameters},
+                },
+                WireTool(tool.name, namespace, free_form),
+            )
+
+
+def _flat(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def encode_reply(reply: Reply, request: Request) -> Response:
+    started: Json = {
+        "id": _id("resp"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": request.model,
+        "status": "in_progress",
+        "output": [],
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+    }
+    if reply.finish_reason == "context_overflow":
+        if not request.stream:
+            return encode_error(400, **OVERFLOW)
+        return _stream(started, {**started, "status": "failed", "error": OVERFLOW})
+    usage = usage_of(reply, request.observation)
+    ended = started | {
+        "status": "completed",
+        "output": list(_output(reply.message, request)),
+        "usage": {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        },
+    }
+    if reply.finish_reason == "length":
+        ended |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    return _stream(started, ended) if request.stream else json_response(ended)
+
+
+def _output(message: Message, request: Request) -> Iterator[Json]:
+    if "reasoning_content" in message:
+        summary = [{"type": "summary_text", "text": message["reasoning_content"]}]
+        yield {"type": "reasoning", "id": _id("rs"), "summary": summary}
+    if message["content"] is not None:
+        content = [{"type": "output_text", "text": text_of(message), "annotations": []}]
+        yield {
+            "type": "message",
+            "id": _id("msg"),
+            "role": "assistant",
+            "status": "completed",
+            "content": content,
+        }
+    for call in message.get("tool_calls", []):
+        yield _call_item(call, request)
+
+
+def _call_item(call: ToolCall, request: Request) -> Json:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    tool = request.wire_tools.get(name, WireTool(name))
+    item = {
+        "call_id": call["id"],
+        "name": tool.name,
+        **({"namespace": tool.namespace} if tool.namespace else {}),
+    }
+    if not tool.free_form:
+        return {"type": "function_call", "id": _id("fc"), **item, "arguments": arguments}
+    with suppress(ValueError, RecursionError):
+        match json.loads(arguments):
+            case {"input": str(text)}:
+                arguments = text
+    return {"type": "custom_tool_call", "id": _id("ctc"), **item, "input": arguments}
+
+
+def _stream(started: Json, ended: Json) -> Response:
+    events: list[Json] = [
+        {"type": "created", "response": started},
+        {"type": "in_progress", "response": started},
+    ]
+    for index, item in enumerate(ended["output"]):
+        events += [{**event, "output_index": index} for event in _item_events(item)]
+    events.append({"type": ended["status"], "response": ended})
+    return named_events(
+        {**e, "type": f"response.{e['type']}", "sequence_number": n} for n, e in enumerate(events)
+    )
+
+
+def _item_events(item: Json) -> Iterator[Json]:
+    blank: dict[str, Any] = {"content": [], "summary": [], "arguments": "", "input": ""}
+    yield {"type": "output_item.added", "item": {key: blank.get(key, value) for key, value in item.items()}}
+    own = {"item_id": item["id"]}
+    match item:
+        case {"content": [part]}:
+            yield from _part_events(
+                part, "content_part", "output_text", {**own, "content_index": 0, "logprobs": []}
+            )
+        case {"summary": [part]}:
+            yield from _part_events(
+                part, "reasoning_summary_part", "reasoning_summary_text", {**own, "summary_index": 0}
+            )
+        case _:
+            key = "input" if "input" in item else "arguments"
+            yield {"type": f"{item['type']}_{key}.delta", **own, "delta": item[key]}
+            yield {"type": f"{item['type']}_{key}.done", **own, "name": item["name"], key: item[key]}
+    yield {"type": "output_item.done", "item": item}
+
+
+def _part_events(part: Json, part_event: str, text_event: str, place: Json) -> Iterator[Json]:
+    yield {"type": f"{part_event}.added", **place, "part": {**part, "text": ""}}
+    yield {"type": f"{text_event}.delta", **place, "delta": part["text"]}
+    yield {"type": f"{text_event}.done", **place, "text": part["text"]}
+    yield {"type": f"{part_event}.done", **place, "part": part}
+
+
+def _id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(8)}"

@@ -1,0 +1,136 @@
+"""Codex and Claude Code, the real programs."""
+
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+import harness_gym as hg
+from harness_gym.envs.harnesses.claude_code import CLAUDE_CODE
+from harness_gym.errors import SetupError
+from harness_gym.messages import text_of
+from tests.conftest import why_not
+from tests.support import play, require, shell, task
+
+COPY = "cp name.txt hello.txt"
+OVERFLOW = hg.Reply({"content": ""}, "context_overflow")
+
+both = pytest.mark.parametrize("harness", ["Codex-v0", "ClaudeCode-v0"])
+
+
+@pytest.fixture
+def make(make):
+    def checked(env_id, **arguments):
+        require(not why_not(env_id), why_not(env_id))
+        return make(env_id, **arguments)
+
+    return checked
+
+
+@both
+def test_gymnasium_accepts_it(make, harness):
+    check_env(make(harness, tasks="files:validation").unwrapped, skip_render_check=True)
+
+
+@both
+@pytest.mark.parametrize("profile", ["lean", "stock"])
+def test_every_family_is_solved_by_its_solution_and_not_by_nothing(make, harness, profile):
+    tasks = list({task.metadata["family"]: task for task in hg.load_tasks("files:validation")}.values())
+    pool = make(harness, num_envs=2, profile=profile, tasks=tasks)
+    assert [e.task_id for e in hg.rollout(pool, "solution") if (e.outcome, e.reward) != ("finished", 1)] == []
+    assert {(e.outcome, e.reward) for e in hg.rollout(pool, lambda _: "Done.")} == {("finished", 0)}
+
+
+@both
+def test_lean_is_leaner_and_opens_the_same_for_every_task(make, harness):
+    lean = make(harness)
+    first, second = (lean.reset(options={"task": task(instruction=text)})[0] for text in ("One.", "--two"))
+    assert first["messages"][0] == second["messages"][0]
+    assert "--two" in str(second["messages"])
+    assert len(first["tools"]) < len(make(harness, profile="stock").reset()[0]["tools"])
+
+
+@both
+def test_reasoning_is_replayed_and_a_bad_call_is_answered(make, harness):
+    env = make(harness)
+    env.reset()
+    observation, *_ = env.step({**hg.call("no_such_tool"), "reasoning_content": "Hm."})
+    assert [m["reasoning_content"] for m in observation["messages"] if m["role"] == "assistant"] == ["Hm."]
+    assert any(m["role"] == "tool" and "no_such_tool" in text_of(m) for m in observation["messages"])
+
+
+@both
+def test_killing_the_harness_and_stalling_are_scored(make, harness):
+    _, (_, reward, *_, info) = play(make(harness), COPY, "kill -9 -1")
+    assert (info["outcome"], reward) == ("harness_exit", 1.0)
+    _, (_, reward, *_, info) = play(make(harness, time_limit=3), f"{COPY}; sleep 1000")
+    assert (info["outcome"], reward) == ("time_limit", 1.0)
+
+
+@both
+def test_an_overflow_that_the_harness_cannot_mend_is_the_context_limit(make, harness):
+    env = make(harness)
+    env.reset()
+    env.step(shell(env, COPY))
+    while not (step := env.step(OVERFLOW))[2]:
+        pass
+    assert (step[4]["outcome"], step[1]) == ("context_limit", 1.0)
+
+
+@both
+def test_a_compaction_is_a_step(make, harness):
+    env = make(harness, profile="stock")
+    env.reset()
+    env.step(shell(env, "true"))
+    *_, info = env.step(hg.Reply(shell(env, COPY), usage=hg.Usage(127_000, 10)))
+    assert info["call"] == "compaction"
+    observation, *_, info = env.step("<summary>I copied the name.</summary>")
+    assert info["call"] == "main"
+    assert "I copied the name." in str(observation["messages"])
+    assert env.step("Done.")[1] == 1.0
+
+
+def test_claude_code_compacts_after_an_overflow(make):
+    env = make("ClaudeCode-v0", profile="stock")
+    env.reset()
+    for _ in range(3):
+        env.step(shell(env, "true"))
+    assert env.step(OVERFLOW)[4]["call"] == "compaction"
+
+
+def test_a_subagents_calls_are_steps_but_not_the_answer(make):
+    env = make("ClaudeCode-v0", profile="stock", max_steps=3)
+    env.reset()
+    *_, info = env.step(hg.call("Agent", description="Copy", prompt="Copy it.", run_in_background=False))
+    assert info["call"] == "subagent"
+    assert env.step(shell(env, COPY))[4]["call"] == "subagent"
+    _, reward, *_, info = env.step("The subagent's words.")
+    assert (reward, info["outcome"], env.unwrapped.end.answer) == (1.0, "step_limit", "")
+
+
+def test_calls_that_are_pending_at_once_are_each_a_step(make):
+    env = make("Codex-v0", profile="stock")
+    env.reset()
+    spawns = [
+        hg.call("multi_agent_v1__spawn_agent", message="The same job.")["tool_calls"][0] for _ in range(2)
+    ]
+    action, subagents = {"tool_calls": spawns}, 0
+    while subagents < 2:
+        *_, info = env.step(action)
+        subagents += info["call"] == "subagent"
+        action = "Finished." if info["call"] == "subagent" else shell(env, "sleep 0.2")
+    while not (step := env.step("Done."))[2]:
+        assert step[4]["call"] == "main"
+    assert step[4]["outcome"] == "finished"
+
+
+def test_codex_gets_its_free_form_tool_back(make):
+    env = make("Codex-v0", config={"model": "gpt-5.5"})
+    env.reset()
+    env.step(hg.call("apply_patch", input="*** Begin Patch\n*** Add File: hello.txt\n+Ada\n*** End Patch"))
+    assert env.step("Done.")[1] == 1.0
+
+
+def test_claude_code_is_installed_only_on_request(sandboxes, monkeypatch, tmp_path):
+    monkeypatch.setenv("HARNESS_GYM_CACHE", str(tmp_path))
+    with pytest.raises(SetupError, match=r"terms at https.*harness-gym install claude-code"):
+        CLAUDE_CODE.ensure()
+    assert not list(tmp_path.iterdir())
