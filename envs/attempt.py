@@ -3,8 +3,10 @@
 import asyncio
 import posixpath
 import queue
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 from harness_gym import background
 from harness_gym.console import plain
@@ -13,6 +15,7 @@ from harness_gym.errors import HarnessGymError, InfraError, UsageError
 from harness_gym.messages import Reply
 from harness_gym.sandbox import Sandbox, SandboxLostError
 from harness_gym.tasks import Task
+from harness_gym.tasks.toolbox import Hook, Toolbox, ToolResult
 from harness_gym.verdict import Outcome
 from harness_gym.wire.request import BadRequestError, Request
 
@@ -46,8 +49,9 @@ class Ending:
 class Attempt:
     """`events` gets each model call, and then an `Ending`, or an error that is the user's to see."""
 
-    def __init__(self, harness: Harness, task: Task) -> None:
+    def __init__(self, harness: Harness, task: Task, tool_hooks: Sequence[Hook]) -> None:
         self.harness, self.task = harness, task
+        self.toolbox = Toolbox(task.tools, task.state() if task.state else None, tool_hooks)
         self.events: queue.SimpleQueue[PendingCall | Ending | Exception] = queue.SimpleQueue()
         self.abandoned: Future[None] = Future()
         self.log = Log()
@@ -61,6 +65,7 @@ class Attempt:
 
     async def stop(self) -> None:
         """Stop the harness and its commands. The sandbox stays, for the verifier and for wrappers."""
+        self.toolbox.close()
         if self._running:
             if not self._running.cancelling():
                 self._running.cancel()
@@ -100,7 +105,15 @@ class Attempt:
             workdir=task.workdir, network=task.network, runtimes=harness.mounted
         )
         await self._set_up(self.sandbox)
-        session = Session(self.sandbox, task.instruction, self._ask, self._first_call, self.log)
+        session = Session(
+            self.sandbox,
+            task.instruction,
+            self._ask,
+            self.toolbox.tools,
+            self._use_tool,
+            self._first_call,
+            self.log,
+        )
         await self.sandbox.while_alive(harness.run(session))
 
     async def _set_up(self, sandbox: Sandbox) -> None:
@@ -117,6 +130,13 @@ class Attempt:
                 raise InfraError(
                     f"The setup of task {task.id!r} ended with code {result.returncode}:\n{output}"
                 )
+
+    async def _use_tool(self, name: str, arguments: Mapping[str, Any]) -> ToolResult:
+        try:
+            return await asyncio.wrap_future(background.in_thread(lambda: self.toolbox.call(name, arguments)))
+        except InfraError as error:
+            self.events.put(Ending("infra_error", str(error)))
+            return ToolResult(str(error), is_error=True)
 
     def _ask(self, request: Request) -> asyncio.Future[Reply]:
         # Only a policy that floods the endpoint from its sandbox gets this far ahead.

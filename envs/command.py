@@ -5,7 +5,9 @@ import posixpath
 import shlex
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from harness_gym import proxy
 from harness_gym.envs.harness import Harness, HarnessExitError, Log, Session
@@ -38,13 +40,25 @@ class Command:
         return await sandbox.stream(self.argv, log.write, env=self.env, stdin=stdin, max_output=max_output)
 
 
+@dataclass(frozen=True)
+class Job:
+    """What a program is told. `mcp_url` is None when the task has no tools."""
+
+    instruction: str
+    workdir: str
+    base_url: str
+    mcp_url: str | None
+
+
 class CommandHarness(Harness):
+    always_serves_mcp: ClassVar[bool] = False
+
     @property
     def compacts(self) -> bool:
         return True
 
     @abstractmethod
-    def command(self, instruction: str, base_url: str, workdir: str) -> Command: ...
+    def command(self, job: Job) -> Command: ...
 
     def kind_of(self, request: Request) -> CallKind:
         return "main"
@@ -57,8 +71,20 @@ class CommandHarness(Harness):
         def ask(request: Request) -> asyncio.Future[Reply]:
             return session.ask(replace(request, kind=self.kind_of(request)))
 
-        async with proxy.serve(session.sandbox, proxy.Endpoint(ask).routes()) as url:
-            command = self.command(session.instruction, f"{url}/v1", session.sandbox.workdir)
+        routes, serves_mcp = proxy.Endpoint(ask).routes(), bool(session.tools) or self.always_serves_mcp
+        async with AsyncExitStack() as servers:
+            if serves_mcp:
+                routes.append(
+                    await servers.enter_async_context(proxy.mcp_route(session.tools, session.use_tool))
+                )
+            url = await servers.enter_async_context(proxy.serve(session.sandbox, routes))
+            job = Job(
+                session.instruction,
+                session.sandbox.workdir,
+                f"{url}/v1",
+                f"{url}/mcp" if serves_mcp else None,
+            )
+            command = self.command(job)
 
             async def run_to_its_end() -> None:
                 if code := await command.run(session.sandbox, session.log):

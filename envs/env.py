@@ -26,6 +26,7 @@ from harness_gym.sandbox import LocalSandbox, SandboxLostError, to_backend
 from harness_gym.spaces import ActionSpace, ObservationSpace
 from harness_gym.tasks import End, Task, TaskSource, load_tasks
 from harness_gym.tasks.grading import Grade, grade
+from harness_gym.tasks.toolbox import Hook
 from harness_gym.transcript import transcript
 from harness_gym.verdict import FAILED
 from harness_gym.wire.request import Request
@@ -74,6 +75,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         self.harness = self.harness_type(to_backend(sandbox), profile, context_window, config or {})
         self.harness.backend.prepare(self.harness.runtimes)
 
+        self.tool_hooks: list[Hook] = []
         self._attempt: Attempt | None = None
         self._pending: PendingCall | None = None
         self._request: Request | None = None
@@ -91,7 +93,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         self._pending, self._request, self._messages, self._ending = None, None, [], None
         self._steps, self._seconds, self._overflows = 0, 0.0, 0
         background.run(self._held.end_attempt())
-        self._attempt = self._held.attempt = Attempt(self.harness, task)
+        self._attempt = self._held.attempt = Attempt(self.harness, task, self.tool_hooks)
         background.run(self._attempt.start())
         event = self._wait(math.inf)
         if isinstance(event, Ending):
@@ -153,7 +155,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
     def end(self) -> End:
         """What the verifier sees. It works until the next `reset`."""
         assert self._started.sandbox
-        return End(self._started.sandbox, copy.deepcopy(self._messages))
+        return End(self._started.sandbox, self._started.toolbox, copy.deepcopy(self._messages))
 
     @property
     def settings(self) -> dict[str, float | str | None]:

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 from harness_gym import background
 from harness_gym.console import plain
 from harness_gym.errors import InfraError, UsageError, unknown
-from harness_gym.messages import Action
-from harness_gym.proxy import Ask
+from harness_gym.messages import Action, Tool, call
+from harness_gym.proxy import Ask, UseTool
 from harness_gym.sandbox import Backend, Sandbox
 from harness_gym.sandbox.runtimes import Runtime
-from harness_gym.tasks import Answer, Read, Run, Step, Write
+from harness_gym.tasks import Answer, Read, Run, Step, Use, Write
 
 PROFILES = ("lean", "stock")
 START_SECONDS = 300
@@ -54,6 +54,8 @@ class Session:
     sandbox: Sandbox
     instruction: str
     ask: Ask
+    tools: Sequence[Tool]
+    use_tool: UseTool
     first_call: asyncio.Future[None]
     log: Log = field(default_factory=Log)
 
@@ -80,6 +82,8 @@ class Harness(ABC):
     name: ClassVar[str]
     runtimes: ClassVar[Sequence[Runtime]] = ()
     """All that must be installed."""
+    tool_prefix: ClassVar[str] = ""
+    """What the harness puts before the name of a task's tool."""
     min_context_window: ClassVar[int] = 1
     configurable: ClassVar[bool] = True
 
@@ -126,6 +130,8 @@ class Harness(ABC):
         """A step of a solution, in this harness's tools."""
 
     def action_for(self, step: Step) -> Action:
+        if isinstance(step, Use):
+            return call(self.tool_prefix + step.tool, **step.arguments)
         return step.text if isinstance(step, Answer) else self.tool_call_for(step)
 
     async def close(self) -> None:  # noqa: B027

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from harness_gym.pool import Pool
     from harness_gym.rollouts import rollout
     from harness_gym.sandbox import LocalSandbox
-    from harness_gym.tasks import Answer, Read, Run, Task, Write, load_tasks
+    from harness_gym.tasks import Answer, Read, Run, Task, Use, Write, load_tasks
     from harness_gym.verdict import Verdict
 
 __version__ = "0.1.0"
@@ -37,6 +37,7 @@ __all__ = [
     "Task",
     "Tokens",
     "Usage",
+    "Use",
     "Verdict",
     "Write",
     "call",
@@ -57,7 +58,7 @@ _NAMES_BY_MODULE = {
     "pool": ["Pool"],
     "rollouts": ["rollout"],
     "sandbox": ["LocalSandbox"],
-    "tasks": ["Answer", "Read", "Run", "Task", "Write", "load_tasks"],
+    "tasks": ["Answer", "Read", "Run", "Task", "Use", "Write", "load_tasks"],
     "verdict": ["Verdict"],
 }
 

@@ -7,7 +7,8 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -42,3 +43,18 @@ async def cancel(*futures: asyncio.Future[Any]) -> None:
     for future in futures:
         future.cancel()
     await asyncio.shield(asyncio.gather(*futures, return_exceptions=True))
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Run users' code, which may never return, on a daemon thread of its own."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run_and_report() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run_and_report, name="harness-gym-work", daemon=True).start()
+    return result

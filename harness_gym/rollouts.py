@@ -7,12 +7,14 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from harness_gym import background
 from harness_gym.console import plain, progress
 from harness_gym.envs.attempt import AbandonedError
 from harness_gym.envs.env import HarnessEnv
@@ -200,21 +202,11 @@ def _next(waiting: deque[_Job]) -> _Job | None:
 
 
 def _in_threads(work: Callable[[_Player], None], players: list[_Player]) -> None:
-    """The first error, or Ctrl-C, stops all players. Threads are daemons, as a policy may never return."""
-
-    def run(player: _Player, done: Future[None]) -> None:
-        try:
-            work(player)
-            done.set_result(None)
-        except BaseException as error:
-            done.set_exception(error)
-
-    futures: list[Future[None]] = [Future() for _ in players]
+    """The first error, or Ctrl-C, stops all players."""
     try:
         if len(players) == 1:
             return work(players[0])
-        for arguments in zip(players, futures, strict=True):
-            threading.Thread(target=run, args=arguments, name="harness-gym-rollout", daemon=True).start()
+        futures = [background.in_thread(partial(work, player)) for player in players]
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:
             future.result()
     except BaseException:

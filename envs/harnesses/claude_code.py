@@ -2,9 +2,10 @@
 
 import json
 
-from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command, CommandHarness
+from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command, CommandHarness, Job
 from harness_gym.envs.env import HarnessEnv
 from harness_gym.messages import CallKind, Message, call
+from harness_gym.proxy import SERVER_NAME
 from harness_gym.sandbox.runtimes import NpmRuntime
 from harness_gym.tasks import Read, Run, Write
 from harness_gym.wire.request import Request
@@ -21,16 +22,17 @@ CLAUDE_CODE = NpmRuntime(
 class ClaudeCode(CommandHarness):
     name = "ClaudeCode"
     runtimes = (CLAUDE_CODE,)
+    tool_prefix = f"mcp__{SERVER_NAME}__"
 
     @property
     def version(self) -> str:
         return CLAUDE_CODE.installed_version()
 
-    def command(self, instruction: str, base_url: str, workdir: str) -> Command:
+    def command(self, job: Job) -> Command:
         argv = [CLAUDE_CODE.command, "--print", "--model", "policy", "--output-format", "json"]
         argv += ["--no-session-persistence", "--dangerously-skip-permissions"]
         env = {
-            "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),
+            "ANTHROPIC_BASE_URL": job.base_url.removesuffix("/v1"),
             "ANTHROPIC_API_KEY": API_KEY,
             "API_TIMEOUT_MS": str(PATIENCE_SECONDS * 1000),
             "API_FORCE_IDLE_TIMEOUT": "0",
@@ -40,6 +42,9 @@ class ClaudeCode(CommandHarness):
             # Otherwise the system prompt opens differently for each instruction, and no prefix is shared.
             "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         }
+        if job.mcp_url:
+            servers = {"mcpServers": {SERVER_NAME: {"type": "http", "url": job.mcp_url}}}
+            argv += ["--strict-mcp-config", "--mcp-config", json.dumps(servers)]
         if self.profile == "lean":
             argv += ["--tools", "Bash,Read,Edit,Write"]
             env |= {
@@ -47,7 +52,9 @@ class ClaudeCode(CommandHarness):
                 "DISABLE_COMPACT": "1",
                 "ENABLE_TOOL_SEARCH": "false",
             }
-        return Command(argv, env, {".claude/settings.json": json.dumps(dict(self.config))}, stdin=instruction)
+        return Command(
+            argv, env, {".claude/settings.json": json.dumps(dict(self.config))}, stdin=job.instruction
+        )
 
     def kind_of(self, request: Request) -> CallKind:
         kinds: dict[str, CallKind] = {"compaction": "compaction", "subagent": "subagent"}

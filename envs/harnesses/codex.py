@@ -4,10 +4,11 @@ import platform
 
 import tomli_w
 
-from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command, CommandHarness, as_shell
+from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command, CommandHarness, Job, as_shell
 from harness_gym.envs.env import HarnessEnv
 from harness_gym.envs.harness import merge
 from harness_gym.messages import CallKind, Message, call
+from harness_gym.proxy import SERVER_NAME
 from harness_gym.sandbox.runtimes import NpmRuntime
 from harness_gym.tasks import Read, Run, Write
 from harness_gym.wire.request import Request
@@ -27,15 +28,16 @@ _LEAN = {
 class Codex(CommandHarness):
     name = "Codex"
     runtimes = (CODEX,)
+    tool_prefix = f"mcp__{SERVER_NAME}__"
 
     @property
     def version(self) -> str:
         return CODEX.installed_version()
 
-    def command(self, instruction: str, base_url: str, workdir: str) -> Command:
+    def command(self, job: Job) -> Command:
         provider = {
             "name": "harness-gym",
-            "base_url": base_url,
+            "base_url": job.base_url,
             "env_key": "HARNESS_GYM_KEY",
             "wire_api": "responses",
             "stream_idle_timeout_ms": PATIENCE_SECONDS * 1000,
@@ -50,12 +52,15 @@ class Codex(CommandHarness):
             "check_for_update_on_startup": False,
             "analytics": {"enabled": False},
         }
+        if job.mcp_url:
+            server = {"url": job.mcp_url, "required": True, "tool_timeout_sec": PATIENCE_SECONDS}
+            config["mcp_servers"] = {SERVER_NAME: server}
         config = merge(merge(config, _LEAN if self.profile == "lean" else {}), self.config)
         return Command(
             [_native_program(), "exec", "--skip-git-repo-check", "--ephemeral", "--json", "-"],
             env={"HARNESS_GYM_KEY": API_KEY},
             files={".codex/config.toml": tomli_w.dumps(config)},
-            stdin=instruction,
+            stdin=job.instruction,
         )
 
     def kind_of(self, request: Request) -> CallKind:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from harness_gym import registration
-from harness_gym.envs.command import Command, CommandHarness, as_shell
+from harness_gym.envs.command import Command, CommandHarness, Job, as_shell
 from harness_gym.envs.env import HarnessEnv
 from harness_gym.errors import UsageError
 from harness_gym.messages import Action, call
 from harness_gym.sandbox.runtimes import Folder
 from harness_gym.tasks import Answer, Read, Run, Step, Write
 
-_PLACEHOLDER = re.compile(r"\{(instruction|base_url|workdir)\}")
+_PLACEHOLDER = re.compile(r"\{(instruction|base_url|mcp_url|workdir)\}")
 
 
 def register_harness(
@@ -26,12 +26,13 @@ def register_harness(
     mounts: Mapping[str, str | os.PathLike[str]] | None = None,
     shell: Callable[[str], Action] = lambda command: call("bash", command=command),
     answer: Callable[[str], Action] = str,
+    tool_prefix: str = "",
     version: str = "unknown",
 ) -> None:
     """Register a program as the env `id`. It starts in the task's working directory, once for each episode.
 
-    `{instruction}`, `{base_url}` and `{workdir}` are filled in wherever they stand in `command`, `env` and
-    `files`. The endpoint speaks Chat Completions, Responses and Anthropic Messages, and takes any key.
+    `{instruction}`, `{base_url}`, `{mcp_url}` and `{workdir}` are filled in wherever they stand in `command`,
+    `env` and `files`. The endpoint speaks Chat Completions, Responses and Anthropic Messages.
 
     Args:
         command: Its arguments. A string is split as a shell would split it, before anything is filled in.
@@ -40,6 +41,7 @@ def register_harness(
         mounts: Your folders to show it, read-only, by their path in the sandbox.
         shell: The action that runs a shell command in this harness, for playing solutions.
         answer: The action that ends an episode with this text, likewise.
+        tool_prefix: What it puts before the name of a tool from the MCP server, likewise.
         version: Recorded in each episode.
     """
     argv = shlex.split(command) if isinstance(command, str) else list(command)
@@ -51,22 +53,28 @@ def register_harness(
         if not any(needed in text for text in texts):
             raise UsageError(f"{id}: put {needed} into command, env or files, so that the harness gets it.")
     folders = [Folder.of(Path(source), at=path) for path, source in (mounts or {}).items()]
-    its_version = version
+    its_version, its_prefix = version, tool_prefix
 
     class Custom(CommandHarness):
         name = re.sub(r"-v\d+$", "", id)
         version = its_version
+        tool_prefix = its_prefix
         runtimes = folders
         configurable = False
+        always_serves_mcp = any("{mcp_url}" in text for text in texts)
 
-        def command(self, instruction: str, base_url: str, workdir: str) -> Command:
-            return _fill(template, {"instruction": instruction, "base_url": base_url, "workdir": workdir})
+        def command(self, job: Job) -> Command:
+            if job.mcp_url and not self.always_serves_mcp:
+                raise UsageError(
+                    f"This task has tools, so the registration of {id} must pass it {{mcp_url}}."
+                )
+            return _fill(template, vars(job))
 
         def tool_call_for(self, step: Run | Read | Write) -> Action:
             return shell(as_shell(step))
 
         def action_for(self, step: Step) -> Action:
-            return answer(step.text) if isinstance(step, Answer) else self.tool_call_for(step)
+            return answer(step.text) if isinstance(step, Answer) else super().action_for(step)
 
     registration.register(id, type("CustomEnv", (HarnessEnv,), {"harness_type": Custom}))
 

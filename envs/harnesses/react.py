@@ -34,6 +34,7 @@ TOOLS = [
     _tool("read", "Return the text of a file.", "path"),
     _tool("write", "Create or replace a file.", "path", "content"),
 ]
+_OWN_NAMES = {tool["function"]["name"] for tool in TOOLS}
 
 
 class ReAct(Harness):
@@ -61,22 +62,26 @@ class ReAct(Harness):
             {"role": "system", "content": system_prompt},
             {"role": "user", "content": session.instruction},
         ]
+        if clash := {tool["function"]["name"] for tool in session.tools} & _OWN_NAMES:
+            raise UsageError(f"ReAct has a tool named {min(clash)!r} of its own. Rename the task's.")
+        tools = [*TOOLS, *session.tools]
         while True:
-            reply = await session.ask(Request({"messages": list(messages), "tools": TOOLS}))
+            reply = await session.ask(Request({"messages": list(messages), "tools": tools}))
             messages.append(reply.message)
             if "tool_calls" not in reply.message:
                 return
             for tool_call in reply.message["tool_calls"]:
-                result = self._shorten(await self._use_tool(session.sandbox, tool_call["function"]))
+                result = self._shorten(await self._use_tool(session, tool_call["function"]))
                 messages.append({"role": "tool", "tool_call_id": tool_call["id"], "content": result})
             # A policy that reports its usage is held to the window by the env, without guessing.
-            if reply.usage is None and estimate_tokens([messages, TOOLS]) > self.context_window:
+            if reply.usage is None and estimate_tokens([messages, tools]) > self.context_window:
                 raise ContextFullError
 
     def tool_call_for(self, step: Run | Read | Write) -> Message:
         return call({Run: "bash", Read: "read", Write: "write"}[type(step)], **vars(step))
 
-    async def _use_tool(self, sandbox: Sandbox, function: FunctionCall) -> str:
+    async def _use_tool(self, session: Session, function: FunctionCall) -> str:
+        sandbox = session.sandbox
         try:
             match function["name"], load_json(function["arguments"].encode(errors="replace")):
                 case "bash", {"command": str(command)}:
@@ -88,11 +93,14 @@ class ReAct(Harness):
                 case "write", {"path": str(path), "content": str(content)}:
                     await sandbox.write(posixpath.join(sandbox.workdir, path), content)
                     return f"Wrote {path}"
+                case name, dict(arguments) if name not in _OWN_NAMES:
+                    text, is_error = await session.use_tool(name, arguments)
+                    return f"Error: {text}" if is_error else text
         except BadRequestError:
             return "Error: the arguments are not valid JSON."
         except OSError as error:
             return f"Error: {error.strerror}."
-        return "Error: call bash(command), read(path) or write(path, content), with strings as arguments."
+        return "Error: the arguments do not fit the tool's parameters."
 
     async def _bash(self, sandbox: Sandbox, command: str) -> str:
         output = bytearray()

@@ -1,6 +1,7 @@
-"""HTTP calls from a sandbox become pending model calls."""
+"""HTTP calls from a sandbox become pending model calls, or calls of a task's tools."""
 
 from harness_gym.proxy.endpoint import Ask, Endpoint
 from harness_gym.proxy.server import serve
+from harness_gym.proxy.task_tools import SERVER_NAME, UseTool, mcp_route
 
-__all__ = ["Ask", "Endpoint", "serve"]
+__all__ = ["SERVER_NAME", "Ask", "Endpoint", "UseTool", "mcp_route", "serve"]

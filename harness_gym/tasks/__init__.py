@@ -2,7 +2,19 @@
 
 from harness_gym.tasks.end import End
 from harness_gym.tasks.registry import TaskSource, load_tasks
-from harness_gym.tasks.solution import Answer, Read, Run, Step, Write
+from harness_gym.tasks.solution import Answer, Read, Run, Step, Use, Write
 from harness_gym.tasks.task import Task, task_hash
 
-__all__ = ["Answer", "End", "Read", "Run", "Step", "Task", "TaskSource", "Write", "load_tasks", "task_hash"]
+__all__ = [
+    "Answer",
+    "End",
+    "Read",
+    "Run",
+    "Step",
+    "Task",
+    "TaskSource",
+    "Use",
+    "Write",
+    "load_tasks",
+    "task_hash",
+]

@@ -2,10 +2,12 @@
 
 import posixpath
 from collections.abc import Mapping
+from typing import Any
 
 from harness_gym import background
 from harness_gym.messages import Message, text_of
 from harness_gym.sandbox import Result, Sandbox
+from harness_gym.tasks.toolbox import Toolbox
 
 
 class End:
@@ -16,10 +18,15 @@ class End:
         answer: The text of that reply.
     """
 
-    def __init__(self, sandbox: Sandbox, messages: list[Message]) -> None:
-        self._sandbox = sandbox
+    def __init__(self, sandbox: Sandbox, toolbox: Toolbox, messages: list[Message]) -> None:
+        self._sandbox, self._toolbox = sandbox, toolbox
         self.messages = messages
         self.answer = text_of(messages[-1]) if messages and messages[-1]["role"] == "assistant" else ""
+
+    @property
+    def state(self) -> Any:
+        """What the task's tools have made of its state."""
+        return self._toolbox.final_state()
 
     def read_bytes(self, path: str) -> bytes:
         """Raises `OSError` unless `path` is a readable, regular file of at most 16 MiB."""

@@ -1,12 +1,12 @@
 """Running a task's verifier, whatever the policy has done to it."""
 
 import logging
-import threading
 import traceback
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any
 
+from harness_gym import background
 from harness_gym.console import plain
 from harness_gym.errors import InfraError
 from harness_gym.sandbox import SandboxLostError
@@ -29,15 +29,7 @@ def grade(task: Task, end: End, abandoned: Future[Any]) -> Grade:
 
     Only `InfraError` gets through, and the error that another thread may set on `abandoned`.
     """
-    result: Future[Verdict] = Future()
-
-    def verify() -> None:
-        try:
-            result.set_result(to_verdict(task.verify(end)))
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=verify, name="harness-gym-verify", daemon=True).start()
+    result = background.in_thread(lambda: to_verdict(task.verify(end)))
     wait([result, abandoned], task.verify_time_limit, FIRST_COMPLETED)
     if abandoned.done():
         abandoned.result()

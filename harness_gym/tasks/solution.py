@@ -1,7 +1,7 @@
 """The steps of a task's solution. They name no harness, and each is one model call."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,18 @@ class Write:
     content: str
 
 
+@dataclass(frozen=True, init=False)
+class Use:
+    """Call one of the task's own tools."""
+
+    tool: str
+    arguments: dict[str, Any]
+
+    def __init__(self, tool: str, /, **arguments: Any) -> None:
+        object.__setattr__(self, "tool", tool)
+        object.__setattr__(self, "arguments", arguments)
+
+
 @dataclass(frozen=True)
 class Answer:
     """Reply with text, which ends the episode."""
@@ -33,4 +45,4 @@ class Answer:
     text: str = "Done."
 
 
-Step: TypeAlias = Run | Read | Write | Answer
+Step: TypeAlias = Run | Read | Write | Use | Answer

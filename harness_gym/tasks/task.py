@@ -1,6 +1,7 @@
 """A task: what the agent is asked, what it starts with, and how it is graded."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -8,7 +9,8 @@ from typing import Any, Self
 
 from harness_gym.errors import UsageError
 from harness_gym.tasks.end import End
-from harness_gym.tasks.solution import Answer, Step
+from harness_gym.tasks.solution import Answer, Step, Use
+from harness_gym.tasks.toolbox import ToolFunction, signature
 from harness_gym.verdict import Verdict
 
 
@@ -25,6 +27,8 @@ class Task:
         setup: A bash command that runs after the files are written and before the harness starts.
         workdir: Where the agent works, inside the sandbox.
         network: Whether the sandbox can reach the network.
+        state: Makes the state of the task's tools, anew for each episode.
+        tools: Typed functions that the agent can call. They run in this process.
         solution: Steps that solve the task. An `Answer` is added if the last step is none.
         metadata: Anything else; we do not read it.
     """
@@ -37,6 +41,8 @@ class Task:
     setup: str | None = field(default=None, repr=False)
     workdir: str = field(default="/workspace", repr=False)
     network: bool = field(default=False, repr=False)
+    state: Callable[[], Any] | None = field(default=None, repr=False)
+    tools: Sequence[ToolFunction] = field(default=(), repr=False)
     solution: Sequence[Step] | None = field(default=None, repr=False)
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
@@ -71,11 +77,35 @@ class Task:
                 return f"the contents of {path!r} must be str or bytes, not {type(content).__name__}"
         steps = () if self.solution is None else self.solution
         if not isinstance(steps, list | tuple) or not all(isinstance(step, Step) for step in steps):
-            return "solution must be a list of hg.Run, hg.Read, hg.Write and hg.Answer steps"
+            return "solution must be a list of hg.Run, hg.Read, hg.Write, hg.Use and hg.Answer steps"
+        return self._problem_with_tools()
+
+    def _problem_with_tools(self) -> str | None:
+        if self.state is not None and not callable(self.state):
+            return (
+                "state must be a function or class that makes the state, such as state=lambda: Inbox(mails)"
+            )
+        if not isinstance(self.tools, list | tuple):
+            return "tools must be a list of functions"
+        try:
+            signatures = [signature(tool) for tool in self.tools]
+        except (UsageError, TypeError) as error:
+            return f"in tools, {error}"
+        if any(inspect.ismethod(tool) and not isinstance(tool.__self__, type) for tool in self.tools):
+            return "tools must not be bound to an object, which episodes would share: pass Class.method"
+        if self.state is None and any(found.takes_state for found in signatures):
+            return "tools that take the state need state, a function or class that makes it"
+        names = [tool.__name__ for tool in self.tools]
+        if len(set(names)) < len(names):
+            return "tools must each have a name of their own"
+        for step in self.solution or ():
+            if isinstance(step, Use) and step.tool not in names:
+                return f"its solution uses {step.tool!r}, which is not among its tools"
         return None
 
 
 def task_hash(task: Task) -> str:
-    """A digest of all that the agent is given, which tells whether a stored episode is of this task."""
-    given = task.instruction, sorted(task.files.items()), task.setup, task.workdir, task.network
+    """A digest of what the agent is given, which tells whether a stored episode is of this task."""
+    tools = [signature(tool).tool for tool in task.tools]
+    given = task.instruction, sorted(task.files.items()), task.setup, task.workdir, task.network, *tools
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:16]

@@ -42,6 +42,7 @@ class _Block(BaseModel):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
+    tool_name: str = ""
     content: "str | list[_Block] | None" = None
 
 
@@ -127,7 +128,7 @@ def _content(content: str | list[_Block]) -> str | list[Json]:
 def _part(block: _Block) -> Json:
     if block.type == "image" and isinstance(source := block.source, _Source):
         return image_part(source.url or f"data:{source.media_type};base64,{source.data}")
-    return text_part(block.text if block.type == "text" else f"[{block.type}]")
+    return text_part(block.text if block.type == "text" else f"[{block.type}] {block.tool_name}".strip())
 
 
 def encode_reply(reply: Reply, request: Request) -> Response:

@@ -23,6 +23,7 @@ from harness_gym.wire.request import BadRequestError
 
 _PORT = 18789
 _WORKDIRS = "/tmp/workdirs"
+_MANIFEST = {"id": "harness-gym", "activation": {"onStartup": True}, "configSchema": {"type": "object"}}
 _SESSION = re.compile(r"\bsession=agent:main:(\w+)")
 
 
@@ -32,6 +33,8 @@ class Settings:
     context_window: int
     config: str
     """The user's, as JSON."""
+    tools: str
+    """The task's, as JSON. A plugin must name its tools before the gateway starts."""
 
 
 class Gateway:
@@ -68,7 +71,7 @@ class Gateway:
         body = json.dumps({"model": "openclaw/default", "messages": [message]})
         try:
             await self._sandbox.write(f"{_WORKDIRS}/{episode}", session.sandbox.workdir)
-            async with self._tools.running_in(session.sandbox, episode):
+            async with self._tools.running_in(session, episode):
                 status = await self._http("POST /v1/chat/completions", body, f"agent:main:{episode}")
         except (OSError, SandboxLostError):
             # Whoever leases next must find this gateway ended.
@@ -97,7 +100,14 @@ class Gateway:
     async def _boot_and_serve(self, url: str) -> None:
         for file in Path(__file__).with_name("plugin").glob("*.*"):
             await self._sandbox.write(f"{program.PLUGIN}/{file.name}", file.read_bytes())
-        config = program.gateway_config(f"{url}/v1", self._settings.context_window)
+        tools = [tool["function"] for tool in json.loads(self._settings.tools)]
+        names = [program.TOOL_PREFIX + tool["name"] for tool in tools]
+        manifest = {**_MANIFEST, "contracts": {"tools": names}}
+        await self._sandbox.write(f"{program.PLUGIN}/openclaw.plugin.json", json.dumps(manifest))
+        await self._sandbox.write(
+            f"{program.PLUGIN}/tools.json", json.dumps(dict(zip(names, tools, strict=True)))
+        )
+        config = program.gateway_config(f"{url}/v1", self._settings.context_window, names)
         command = program.command(
             ["gateway", "--port", str(_PORT)],
             merge(config, json.loads(self._settings.config)),

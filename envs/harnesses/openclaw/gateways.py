@@ -47,8 +47,10 @@ async def lease(settings: Settings, user: object) -> AsyncIterator[Gateway]:
             await gateway.close()
 
 
-async def release(settings: Settings, user: object) -> None:
-    if shared := _shared.get(settings):
+async def release(user: object) -> None:
+    for shared in _shared.values():
         shared.users.discard(user)
-        if not shared.users:
-            await _shared.pop(settings).gateway.close()
+    for gateway in [
+        _shared.pop(settings).gateway for settings in list(_shared) if not _shared[settings].users
+    ]:
+        await gateway.close()

@@ -5,14 +5,15 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness_gym.envs.command import Command, CommandHarness
+from harness_gym.envs.command import Command, CommandHarness, Job
 from harness_gym.envs.env import HarnessEnv
 from harness_gym.envs.harness import Session, merge
 from harness_gym.envs.harnesses.openclaw import gateways, program
-from harness_gym.messages import CallKind, Message, Reply, call, text_of
+from harness_gym.messages import Action, CallKind, Message, Reply, call, text_of
+from harness_gym.proxy import SERVER_NAME
 from harness_gym.sandbox import LocalSandbox
 from harness_gym.sandbox.runtimes import Runtime
-from harness_gym.tasks import Read, Run, Write
+from harness_gym.tasks import Read, Run, Step, Use, Write
 from harness_gym.wire.request import Request
 
 # A gateway serves many episodes, so the limits meant for one of them do not apply to it.
@@ -23,6 +24,7 @@ _SUMMARISER = "You are a context summarization assistant"
 class OpenClaw(CommandHarness):
     name = "OpenClaw"
     runtimes = program.RUNTIMES
+    tool_prefix = program.TOOL_PREFIX
     min_context_window = 4000
 
     @property
@@ -37,10 +39,12 @@ class OpenClaw(CommandHarness):
     def compacts(self) -> bool:
         return self.profile == "stock"
 
-    def command(self, instruction: str, base_url: str, workdir: str) -> Command:
-        arguments = ["agent", "exec", "--cwd", workdir, "--json", "--timeout", "0", "--message-file", "-"]
-        config = merge(program.endpoint_config(base_url, self.context_window), self.config)
-        return replace(program.command(arguments, config), stdin=instruction)
+    def command(self, job: Job) -> Command:
+        arguments = ["agent", "exec", "--cwd", job.workdir, "--json", "--timeout", "0", "--message-file", "-"]
+        config = program.endpoint_config(job.base_url, self.context_window)
+        if job.mcp_url:
+            config["mcp"] = {"servers": {SERVER_NAME: {"url": job.mcp_url, "transport": "streamable-http"}}}
+        return replace(program.command(arguments, merge(config, self.config)), stdin=job.instruction)
 
     def kind_of(self, request: Request) -> CallKind:
         first = request.observation["messages"][0]
@@ -58,20 +62,21 @@ class OpenClaw(CommandHarness):
             # With compaction off, OpenClaw goes on asking, but leaves one token for the reply.
             return session.ask(replace(request, context_full=request.sampling.get("max_tokens") == 1))
 
-        async with gateways.lease(self._gateway_settings, self) as gateway:
+        config, tools = json.dumps(self.config, sort_keys=True), json.dumps(session.tools)
+        settings = gateways.Settings(_GATEWAY_SANDBOX, self.context_window, config, tools)
+        async with gateways.lease(settings, self) as gateway:
             return await session.launch(lambda: gateway.play(replace(session, ask=ask)))
 
     def tool_call_for(self, step: Run | Read | Write) -> Message:
         return call({Run: "exec", Read: "read", Write: "write"}[type(step)], **vars(step))
 
-    async def close(self) -> None:
-        await gateways.release(self._gateway_settings, self)
+    def action_for(self, step: Step) -> Action:
+        if isinstance(step, Use) and self.profile == "stock":  # It keeps MCP tools behind its tool search.
+            return call("tool_call", id=self.tool_prefix + step.tool, args=step.arguments)
+        return super().action_for(step)
 
-    @property
-    def _gateway_settings(self) -> gateways.Settings:
-        return gateways.Settings(
-            _GATEWAY_SANDBOX, self.context_window, json.dumps(self.config, sort_keys=True)
-        )
+    async def close(self) -> None:
+        await gateways.release(self)
 
 
 class OpenClawEnv(HarnessEnv):

@@ -3,15 +3,19 @@
 import asyncio
 import functools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command
 from harness_gym.envs.harness import merge
+from harness_gym.proxy import SERVER_NAME
 from harness_gym.sandbox import HOME
 from harness_gym.sandbox.runtimes import NODE, NpmRuntime
 
 OPENCLAW = NpmRuntime("openclaw", "2026.9.6", "openclaw.mjs")
 RUNTIMES = NODE, OPENCLAW
+TOOL_PREFIX = f"{SERVER_NAME}__"
+"""As OpenClaw names the tools of an MCP server."""
 PLUGIN = f"{HOME}/plugin"
 
 Config = dict[str, Any]
@@ -36,7 +40,7 @@ def endpoint_config(base_url: str, context_window: int) -> Config:
     }
 
 
-def gateway_config(base_url: str, context_window: int) -> Config:
+def gateway_config(base_url: str, context_window: int, task_tools: Sequence[str] = ()) -> Config:
     """The lean profile: four tools, no extras, and nothing by which one episode could reach another."""
     config = endpoint_config(base_url, context_window)
     config["models"]["providers"]["gym"]["models"][0]["compat"] = {"sendSessionAffinityHeaders": True}
@@ -54,7 +58,8 @@ def gateway_config(base_url: str, context_window: int) -> Config:
     lean = {
         "agents": {"defaults": agents},
         "tools": {
-            "allow": ["read", "write", "edit", "exec"],
+            "allow": ["read", "write", "edit", "exec", *task_tools],
+            **({"sandbox": {"tools": {"alsoAllow": task_tools}}} if task_tools else {}),
             "toolSearch": False,
             "elevated": {"enabled": False},
             "exec": {"host": "sandbox", "notifyOnExit": False},

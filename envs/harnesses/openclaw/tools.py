@@ -1,4 +1,4 @@
-"""The host's side of the plugin: the gateway's file operations and commands, done in an episode's sandbox."""
+"""The host's side of the plugin: the gateway's file operations, commands and task tools, for each episode."""
 
 import asyncio
 import errno
@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from harness_gym import background
+from harness_gym.envs.harness import Session
 from harness_gym.sandbox import Sandbox, SandboxLostError
 from harness_gym.wire.request import load_json
 
@@ -22,13 +23,13 @@ class Tools:
     """A request's body is a line of JSON, then any bytes. A failure has status 422 and its errno's name."""
 
     def __init__(self) -> None:
-        self.route = web.post("/episodes/{episode}/{operation:read|write|stat|run}", self._handle)
-        self._episodes: dict[str, tuple[Sandbox, set[asyncio.Task[int]]]] = {}
+        self.route = web.post("/episodes/{episode}/{operation:read|write|stat|run|use}", self._handle)
+        self._episodes: dict[str, tuple[Session, set[asyncio.Task[int]]]] = {}
 
     @asynccontextmanager
-    async def running_in(self, sandbox: Sandbox, episode: str) -> AsyncIterator[None]:
+    async def running_in(self, session: Session, episode: str) -> AsyncIterator[None]:
         """Afterwards the episode's commands are dead, however long the gateway takes to abort its run."""
-        self._episodes[episode] = sandbox, set()
+        self._episodes[episode] = session, set()
         try:
             yield
         finally:
@@ -40,7 +41,8 @@ class Tools:
         try:
             if http.match_info["episode"] not in self._episodes:
                 raise SandboxLostError
-            sandbox, commands = self._episodes[http.match_info["episode"]]
+            session, commands = self._episodes[http.match_info["episode"]]
+            sandbox = session.sandbox
             match http.match_info["operation"]:
                 case "read":
                     if (await sandbox.stat(fields["path"])).size > _MAX_READ_BYTES:
@@ -53,6 +55,9 @@ class Tools:
                     info = await sandbox.stat(fields["path"])
                     kind = _FILE_TYPES.get(stat.S_IFMT(info.mode), "other")
                     return web.json_response({"type": kind, "size": info.size, "mtimeMs": info.mtime * 1000})
+                case "use":
+                    text, is_error = await session.use_tool(fields["name"], fields["arguments"])
+                    return web.json_response({"text": text, "isError": is_error})
                 case _:
                     return await _run(http, sandbox, commands, data, **fields)
         except SandboxLostError:

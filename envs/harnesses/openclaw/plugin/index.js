@@ -13,6 +13,7 @@ import {
 
 const host = JSON.parse(process.env.HARNESS_GYM_HOST);
 const relay = fileURLToPath(new URL("relay.py", import.meta.url));
+const taskTools = JSON.parse(readFileSync(new URL("tools.json", import.meta.url)));
 
 class Episode {
   constructor(sessionKey) {
@@ -120,10 +121,22 @@ async function createBackend(params) {
   return { ...backend, createFsBridge: () => episode.files(params.workspaceDir) };
 }
 
+function taskTool(name, { name: bareName, description, parameters }, sessionKey) {
+  const execute = async (_, input, signal) => {
+    const answer = await new Episode(sessionKey).ask("use", { name: bareName, arguments: input }, { signal });
+    const { text, isError } = JSON.parse(answer);
+    return { content: [{ type: "text", text }], details: isError ? { status: "error" } : {} };
+  };
+  return { name, label: name, description, parameters, execute };
+}
+
 export default {
   id: "harness-gym",
   name: "harness-gym",
-  register() {
+  register(api) {
+    for (const [name, tool] of Object.entries(taskTools)) {
+      api.registerTool(({ sessionKey }) => taskTool(name, tool, sessionKey), { name });
+    }
     registerSandboxBackend("harness-gym", {
       factory: createBackend,
       resolveWorkdir: ({ sessionKey }) => new Episode(sessionKey).workdir,
