@@ -52,7 +52,10 @@ def load_model(
             raise UsageError(f"The prompt of {name} cannot be frozen, since its {lack}. Use a plain LoRA.")
 
         network: Any = AutoModelForCausalLM.from_pretrained(
-            base, dtype=_DTYPES[dtype], attn_implementation=attention.NAME if packs else None
+            base,
+            dtype=_DTYPES[dtype],
+            attn_implementation=attention.NAME if packs else None,
+            use_kernels=False,  # On a GPU it would fetch kernels for inference, and fail without `kernels`.
         )
         adapter: Any = None
         if saved:

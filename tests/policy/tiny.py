@@ -103,7 +103,8 @@ def perturb(policy):
 def plain_peft(policy, base, folder):
     """The same weights, as someone without harness-gym would load them."""
     policy.save(folder)
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder, is_trainable=True)
+    network = AutoModelForCausalLM.from_pretrained(base, use_kernels=False)
+    model = PeftModel.from_pretrained(network, folder, is_trainable=True)
     return model.to(policy.model.device).eval()
 
 

@@ -64,7 +64,7 @@ def main(folder):
     parser.add_argument("--layers", type=int, help="keep only so many layers, for a shorter run")
     arguments = parser.parse_args()
 
-    base = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32, use_kernels=False)
     base.model.layers = base.model.layers[: arguments.layers]
     base.config.num_hidden_layers = len(base.model.layers)
     base.save_pretrained(f"{folder}/base")
