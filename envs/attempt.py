@@ -6,7 +6,7 @@ import queue
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from harness_gym import background
 from harness_gym.console import plain
@@ -15,9 +15,12 @@ from harness_gym.errors import HarnessGymError, InfraError, UsageError
 from harness_gym.messages import Reply
 from harness_gym.sandbox import Sandbox, SandboxLostError
 from harness_gym.tasks import Task
+from harness_gym.tasks.grading import Grade
 from harness_gym.tasks.toolbox import Hook, Toolbox, ToolResult
 from harness_gym.verdict import Outcome
 from harness_gym.wire.request import BadRequestError, Request
+
+T = TypeVar("T")
 
 _SETUP_SECONDS = 600
 _MAX_PENDING_CALLS = 64
@@ -28,31 +31,41 @@ class AbandonedError(HarnessGymError):
 
 
 @dataclass(frozen=True)
-class PendingCall:
-    request: Request
-    reply: asyncio.Future[Reply]
+class _Pending(Generic[T]):
+    result: asyncio.Future[T]
 
-    def answer(self, reply: Reply) -> None:
+    def answer(self, result: T) -> None:
         def deliver() -> None:
-            if not self.reply.cancelled():
-                self.reply.set_result(reply)
+            if not self.result.cancelled():
+                self.result.set_result(result)
 
         background.loop().call_soon_threadsafe(deliver)
+
+
+@dataclass(frozen=True)
+class PendingCall(_Pending[Reply]):
+    request: Request
+
+
+class UsersTurn(_Pending[str | None]):
+    """The harness has answered, and waits for the task's next message, if it has one."""
 
 
 @dataclass(frozen=True)
 class Ending:
     outcome: Outcome
     error: str | None = None
+    grade: Grade | None = None
+    """Set when there is nothing left to verify."""
 
 
 class Attempt:
-    """`events` gets each model call, and then an `Ending`, or an error that is the user's to see."""
+    """`events` gets each call and turn, and then an `Ending`, or an error that is the user's to see."""
 
     def __init__(self, harness: Harness, task: Task, tool_hooks: Sequence[Hook]) -> None:
         self.harness, self.task = harness, task
         self.toolbox = Toolbox(task.tools, task.state() if task.state else None, tool_hooks)
-        self.events: queue.SimpleQueue[PendingCall | Ending | Exception] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[PendingCall | UsersTurn | Ending | Exception] = queue.SimpleQueue()
         self.abandoned: Future[None] = Future()
         self.log = Log()
         self.sandbox: Sandbox | None = None
@@ -108,6 +121,7 @@ class Attempt:
         session = Session(
             self.sandbox,
             task.instruction,
+            self._follow_up if task.follow_ups else None,
             self._ask,
             self.toolbox.tools,
             self._use_tool,
@@ -144,6 +158,11 @@ class Attempt:
             raise BadRequestError(f"More than {_MAX_PENDING_CALLS} calls are waiting for the model.")
         if not self._first_call.done():
             self._first_call.set_result(None)
-        call = PendingCall(request, asyncio.get_running_loop().create_future())
+        call = PendingCall(asyncio.get_running_loop().create_future(), request)
         self.events.put(call)
-        return call.reply
+        return call.result
+
+    async def _follow_up(self) -> str | None:
+        turn = UsersTurn(asyncio.get_running_loop().create_future())
+        self.events.put(turn)
+        return await turn.result

@@ -48,6 +48,9 @@ class Job:
     workdir: str
     base_url: str
     mcp_url: str | None
+    keeps_history: bool
+    """Whether a follow-up may come, for which the program is started again."""
+    resumes: bool = False
 
 
 class CommandHarness(Harness):
@@ -78,19 +81,20 @@ class CommandHarness(Harness):
                     await servers.enter_async_context(proxy.mcp_route(session.tools, session.use_tool))
                 )
             url = await servers.enter_async_context(proxy.serve(session.sandbox, routes))
-            job = Job(
-                session.instruction,
-                session.sandbox.workdir,
-                f"{url}/v1",
-                f"{url}/mcp" if serves_mcp else None,
-            )
-            command = self.command(job)
+            mcp_url = f"{url}/mcp" if serves_mcp else None
+            job = Job("", session.sandbox.workdir, f"{url}/v1", mcp_url, bool(session.follow_up))
+            await session.launch(lambda: self._converse(session, job), self.boot_turn())
 
-            async def run_to_its_end() -> None:
-                if code := await command.run(session.sandbox, session.log):
-                    raise HarnessExitError(session.log.explain(f"{self.name} exited with code {code}."))
-
-            await session.launch(run_to_its_end, self.boot_turn())
+    async def _converse(self, session: Session, job: Job) -> None:
+        async for message in session.user_messages():
+            command = self.command(replace(job, instruction=message))
+            try:
+                code = await command.run(session.sandbox, session.log)
+            except OSError as error:  # The policy may have wrecked what the next start needs.
+                raise HarnessExitError(f"{self.name} could not be started: {error}") from None
+            if code:
+                raise HarnessExitError(session.log.explain(f"{self.name} exited with code {code}."))
+            job = replace(job, resumes=True)
 
 
 def as_shell(step: Run | Read | Write) -> str:

@@ -18,14 +18,14 @@ import gymnasium as gym
 
 from harness_gym import background
 from harness_gym.console import plain
-from harness_gym.envs.attempt import Attempt, Ending, PendingCall
+from harness_gym.envs.attempt import Attempt, Ending, PendingCall, UsersTurn
 from harness_gym.envs.harness import Harness
 from harness_gym.errors import InfraError, UsageError, unknown
 from harness_gym.messages import Action, Message, Observation, Reply, to_reply
 from harness_gym.sandbox import LocalSandbox, SandboxLostError, to_backend
 from harness_gym.spaces import ActionSpace, ObservationSpace
 from harness_gym.tasks import End, Task, TaskSource, load_tasks
-from harness_gym.tasks.grading import Grade, grade
+from harness_gym.tasks.grading import Extra, Grade, follow_up, grade
 from harness_gym.tasks.toolbox import Hook
 from harness_gym.transcript import transcript
 from harness_gym.verdict import FAILED
@@ -76,6 +76,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         self.harness.backend.prepare(self.harness.runtimes)
 
         self.tool_hooks: list[Hook] = []
+        self.extra_verifiers: list[Extra] = []
         self._attempt: Attempt | None = None
         self._pending: PendingCall | None = None
         self._request: Request | None = None
@@ -91,14 +92,15 @@ class HarnessEnv(gym.Env[Observation, Action]):
         super().reset(seed=seed)
         task = self._choose_task(options or {})
         self._pending, self._request, self._messages, self._ending = None, None, [], None
-        self._steps, self._seconds, self._overflows = 0, 0.0, 0
+        self._steps, self._seconds, self._overflows, self._follow_ups = 0, 0.0, 0, 0
         background.run(self._held.end_attempt())
         self._attempt = self._held.attempt = Attempt(self.harness, task, self.tool_hooks)
         background.run(self._attempt.start())
         event = self._wait(math.inf)
-        if isinstance(event, Ending):
+        if not isinstance(event, PendingCall):
+            background.run(self._attempt.stop())
             early = self._attempt.log.explain(f"{self.harness.name} ended before its first model call.")
-            raise InfraError(event.error or early)
+            raise InfraError(getattr(event, "error", None) or early)
         return self._offer(event)
 
     def step(self, action: Action) -> StepResult:
@@ -118,9 +120,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
                 self._messages = [*self._messages, reply.message]
         pending.answer(reply)
 
-        started = time.monotonic()
-        event = self._wait(self.time_limit - self._seconds)
-        self._seconds += time.monotonic() - started
+        event = self._next_event()
         if isinstance(event, Ending):
             gave_up = self._overflows and event.outcome in ("finished", "harness_exit")
             return self._end(Ending("context_limit") if gave_up else event)
@@ -207,7 +207,26 @@ class HarnessEnv(gym.Env[Observation, Action]):
     def _is_too_long(self, reply: Reply) -> bool:
         return reply.usage is not None and reply.usage.prompt_tokens > self.harness.context_window
 
-    def _wait(self, seconds: float) -> PendingCall | Ending:
+    def _next_event(self) -> PendingCall | Ending:
+        """Plays the user meanwhile, whose time is as free as the policy's."""
+        while True:
+            started = time.monotonic()
+            event = self._wait(self.time_limit - self._seconds)
+            self._seconds += time.monotonic() - started
+            if not isinstance(event, UsersTurn):
+                return event
+            if self._overflows:
+                return Ending("context_limit")
+            try:
+                message = follow_up(self.task, self._follow_ups, self.end, self._started.abandoned)
+            except InfraError as error:
+                return Ending("infra_error", str(error))
+            if isinstance(message, Grade):
+                return Ending("finished", grade=message)
+            self._follow_ups += 1
+            event.answer(message)
+
+    def _wait(self, seconds: float) -> PendingCall | UsersTurn | Ending:
         try:
             event = self._started.events.get(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
         except queue.Empty:
@@ -250,7 +269,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         sandbox = self._started.sandbox
         assert sandbox
         try:
-            result = grade(self.task, self.end, self._started.abandoned)
+            result = ending.grade or grade(self.task, self.extra_verifiers, self.end, self._started.abandoned)
             background.run(sandbox.ping())
         except InfraError as error:
             return Ending("infra_error", str(error)), Grade(FAILED)
@@ -261,18 +280,10 @@ class HarnessEnv(gym.Env[Observation, Action]):
     def _last_step(self) -> StepResult:
         assert self._ending
         ending, result = self._ending
-        verdict, valid = result.verdict, ending.outcome != "infra_error"
         assert self._request
         observation, info = self._observe(self._request, self._messages)
-        info |= {
-            "outcome": ending.outcome,
-            "valid": valid,
-            "is_success": verdict.success,
-            "score": verdict.score,
-            "checks": dict(verdict.checks),
-            "error": "\n".join(filter(None, [ending.error, result.error])) or None,
-        }
-        return observation, float(verdict.success), valid, not valid, info
+        info |= result_info(ending, result)
+        return observation, float(result.verdict.success), info["valid"], not info["valid"], info
 
     def _print(self, messages: list[Message]) -> None:
         if self.render_mode == "human":
@@ -298,6 +309,17 @@ class _Held:
     def release_soon(self) -> None:
         if self.attempt:
             asyncio.run_coroutine_threadsafe(self.release(), background.loop())
+
+
+def result_info(ending: Ending, result: Grade) -> dict[str, Any]:
+    return {
+        "outcome": ending.outcome,
+        "valid": ending.outcome != "infra_error",
+        "is_success": result.verdict.success,
+        "score": result.verdict.score,
+        "checks": dict(result.verdict.checks),
+        "error": "\n".join(filter(None, [ending.error, result.error])) or None,
+    }
 
 
 def _check_positive(**values: object) -> None:

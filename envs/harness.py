@@ -3,7 +3,7 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -53,11 +53,18 @@ class Session:
 
     sandbox: Sandbox
     instruction: str
+    follow_up: Callable[[], Awaitable[str | None]] | None
     ask: Ask
     tools: Sequence[Tool]
     use_tool: UseTool
     first_call: asyncio.Future[None]
     log: Log = field(default_factory=Log)
+
+    async def user_messages(self) -> AsyncIterator[str]:
+        """The instruction, and then each follow-up. Take the next one when the harness has answered."""
+        yield self.instruction
+        while self.follow_up and (message := await self.follow_up()):
+            yield message
 
     async def launch(self, program: Callable[[], Awaitable[None]], turn: asyncio.Lock | None = None) -> None:
         """Run a program that must call the model soon. It holds `turn` until it does."""
@@ -120,7 +127,7 @@ class Harness(ABC):
 
     @abstractmethod
     async def run(self, session: Session) -> None:
-        """Return once the harness has answered. Cancelling must stop it, and the commands that it runs.
+        """Return after the last answer. Cancelling must stop it, and the commands that it runs.
 
         Raises `HarnessExitError`, `ContextFullError`, or `InfraError` on evidence from outside the sandbox.
         """

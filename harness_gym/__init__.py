@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from harness_gym import registration as _registration
 
 if TYPE_CHECKING:
-    from harness_gym import train
+    from harness_gym import train, wrappers
     from harness_gym.envs.harnesses.custom import register_harness
     from harness_gym.episodes import Episode, load_episodes
     from harness_gym.errors import HarnessGymError, InfraError
@@ -47,6 +47,7 @@ __all__ = [
     "register_harness",
     "rollout",
     "train",
+    "wrappers",
 ]
 
 _NAMES_BY_MODULE = {
@@ -64,8 +65,8 @@ _NAMES_BY_MODULE = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "train":
-        return importlib.import_module("harness_gym.train")
+    if name in ("train", "wrappers"):
+        return importlib.import_module(f"harness_gym.{name}")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(importlib.import_module(f"harness_gym.{module}"), name)

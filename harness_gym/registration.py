@@ -10,6 +10,7 @@ ENVS = {
     "OpenClaw-v0": "harness_gym.envs.harnesses.openclaw:OpenClawEnv",
     "Codex-v0": "harness_gym.envs.harnesses.codex:CodexEnv",
     "ClaudeCode-v0": "harness_gym.envs.harnesses.claude_code:ClaudeCodeEnv",
+    "ZeroClaw-v0": "harness_gym.envs.harnesses.zeroclaw:ZeroClawEnv",
     "ReAct-v0": "harness_gym.envs.harnesses.react:ReActEnv",
 }
 

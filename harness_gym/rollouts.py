@@ -2,37 +2,30 @@
 
 import logging
 import os
+import random
 import threading
-import time
 import zlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from harness_gym import background
 from harness_gym.console import plain, progress
-from harness_gym.envs.attempt import AbandonedError
-from harness_gym.envs.env import HarnessEnv
-from harness_gym.episodes import (
-    Call,
-    Episode,
-    Origin,
-    SharedParts,
-    episode_path,
-    make_folder,
-    read_episode,
-    save_episode,
-)
+from harness_gym.envs.attempt import AbandonedError, Ending
+from harness_gym.envs.env import result_info
+from harness_gym.envs.recording import Recording, core_of, origin_of
+from harness_gym.episodes import Episode, Origin, episode_path, make_folder, read_episode, save_episode
 from harness_gym.errors import InfraError, UsageError
 from harness_gym.messages import Policy, to_reply
 from harness_gym.pool import Env, Pool
-from harness_gym.tasks import Task, TaskSource, load_tasks, task_hash
-from harness_gym.verdict import FAILED, Verdict
+from harness_gym.tasks import Task, TaskSource, load_tasks
+from harness_gym.tasks.grading import Grade
+from harness_gym.verdict import FAILED
 
 T = TypeVar("T")
 
@@ -75,13 +68,14 @@ def rollout(
     jobs = [_Job(task, sample, seed) for task in chosen for sample in range(samples)]
     folder = None if out is None else make_folder(out)
     episodes = _stored(jobs, folder, players) if folder else {}
-    waiting = deque(job for job in jobs if job not in episodes)
+    shares = _share_out(jobs, list(dict.fromkeys(player.kind for player in players)), seed)
+    waiting = {kind: deque(job for job in share if job not in episodes) for kind, share in shares.items()}
 
     with progress(title, len(jobs), len(episodes)) as advance:
 
         def work(player: _Player) -> None:
             invalid: set[str] = set()
-            while job := _next(waiting):
+            while job := _next(waiting[player.kind]):
                 episodes[job] = player.play(job)
                 if folder:
                     save_episode(episodes[job], folder)
@@ -94,7 +88,7 @@ def rollout(
                         f"{len(invalid)} tasks in a row were invalid. The last: {episodes[job].error}"
                     )
 
-        _in_threads(work, players[: len(waiting)])
+        _in_threads(work, [player for player in players if waiting[player.kind]])
     return [episodes[job] for job in jobs]
 
 
@@ -113,47 +107,27 @@ class _Player:
     """Plays episodes in one env, until another thread stops it."""
 
     def __init__(self, env: Any, policy: Policy | Literal["solution"]) -> None:
-        if not isinstance(getattr(env, "unwrapped", None), HarnessEnv):
-            raise UsageError(f"rollout needs one of our envs from gym.make or gym.make_vec, not {env!r}.")
         self.env: Env = env
-        self.core: HarnessEnv = env.unwrapped
+        self.core = core_of(env, "rollout")
         self.policy = policy
         self._in_env, self._stopped = threading.Lock(), False
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Equal for players in which a task is the same task."""
+        return self.core.harness.name, self.core.harness.profile, *self.core.settings.values()
+
     def origin(self, task: Task) -> Origin:
-        harness, policy = self.core.harness, self.policy
-        name = getattr(policy, "name", None) or getattr(policy, "__qualname__", type(policy).__qualname__)
-        return Origin(
-            harness=harness.name,
-            harness_version=harness.version,
-            profile=harness.profile,
-            settings=self.core.settings,
-            task_hash=task_hash(task),
-            policy=policy if isinstance(policy, str) else str(name),
-            policy_version=getattr(policy, "version", None),
-        )
+        return origin_of(self.env, task, self.policy)
 
     def play(self, job: _Job) -> Episode:
-        started, origin = time.monotonic(), self.origin(job.task)
-        calls: list[Call] = []
+        recording = Recording(self.env, job.task, self.policy)
         try:
-            info = self._play(job, calls)
-            outcome, error = info["outcome"], info["error"]
-            verdict = Verdict(info["is_success"], info["score"], info["checks"])
-        except InfraError as broken:
-            outcome, error, verdict = "infra_error", str(broken), FAILED
+            info = self._play(job, recording)
+        except InfraError as error:
+            info = result_info(Ending("infra_error", str(error)), Grade(FAILED))
         self._use(self.core.abandon)  # What the policy left running must not compete with an update.
-        return Episode(
-            task_id=job.task.id,
-            sample=job.sample,
-            calls=tuple(calls),
-            outcome=outcome,
-            verdict=verdict,
-            origin=origin,
-            error=error,
-            logs=self.core.logs,
-            seconds=time.monotonic() - started,
-        )
+        return recording.episode(info, job.sample)
 
     def stop(self) -> None:
         """Return once this player is out of its env for good. It may still be waiting for the policy."""
@@ -163,23 +137,22 @@ class _Player:
             if self._in_env.acquire(timeout=0.1):
                 return self._in_env.release()
 
-    def _play(self, job: _Job, calls: list[Call]) -> dict[str, Any]:
+    def _play(self, job: _Job, recording: Recording) -> dict[str, Any]:
         policy = _scripted(self.core.solution(job.task)) if isinstance(self.policy, str) else self.policy
-        shared = SharedParts()
         observation, info = self._use(self.env.reset, seed=job.reset_seed, options={"task": job.task})
         while True:
-            seen, kind = shared.copy(observation), info["call"]
+            recording.asked(observation, info)
             action = policy(observation)
             reply = to_reply(action)
             # Tool calls get the ids that they lack just once, so the record is what the harness saw.
             sent = action if isinstance(action, str) else reply
             observation, reward, terminated, truncated, info = self._use(self.env.step, sent)
-            calls.append(Call(seen, reply, float(reward), kind))
+            recording.replied(reply, reward)
             if terminated or truncated:
                 break
         if "outcome" not in info:  # A wrapper cut the episode short.
-            _, last_reward, _, _, info = self._use(self.core.finish)
-            calls[-1] = replace(calls[-1], reward=calls[-1].reward + last_reward)
+            _, last_reward, _, _, info = self._use(self.env.get_wrapper_attr("finish"))
+            recording.add_to_last_reward(last_reward)
         return info
 
     def _use(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -187,6 +160,17 @@ class _Player:
             if self._stopped:
                 raise AbandonedError
             return method(*args, **kwargs)
+
+
+def _share_out(jobs: list[_Job], kinds: list[T], seed: int) -> dict[T, list[_Job]]:
+    """Equal shares, decided beforehand, or the fastest harness would play most.
+
+    Each task's samples go round the kinds. The order of tasks is drawn, so that it ties no family to a kind.
+    """
+    draw = random.Random(seed)
+    place = {job.task: draw.random() for job in jobs}
+    turns = {job: seed + turn for turn, job in enumerate(sorted(jobs, key=lambda job: place[job.task]))}
+    return {kind: [job for job in jobs if turns[job] % len(kinds) == i] for i, kind in enumerate(kinds)}
 
 
 def _scripted(actions: list[Any]) -> Policy:

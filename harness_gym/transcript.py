@@ -14,6 +14,13 @@ def transcript(messages: Iterable[Message]) -> str:
     return "\n".join(f"[{plain(m['role'])}]\n{indent(plain(_body(m)), '  ')}" for m in messages)
 
 
+def shorten(text: str, limit: int) -> str:
+    """Leave out the middle of a text that is longer than `limit`."""
+    half = limit // 2
+    cut = len(text) - 2 * half
+    return f"{text[:half]}\n[{cut} characters left out]\n{text[half + cut :]}" if cut > 0 else text
+
+
 def _body(message: Message) -> str:
     text = text_of(message).rstrip()
     if message["role"] in ("system", "developer") and len(text) > _SYSTEM_PROMPT_SHOWN:

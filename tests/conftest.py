@@ -4,12 +4,18 @@ from contextlib import ExitStack
 import gymnasium as gym
 import pytest
 
+from harness_gym.envs.harnesses.zeroclaw import ZEROCLAW
 from harness_gym.errors import SetupError
+from harness_gym.registration import ENVS
 from tests.support import require, task
 
 
 @functools.cache
 def why_not(env_id):
+    if env_id not in ENVS:
+        return None
+    if env_id == "ZeroClaw-v0" and not ZEROCLAW.find():  # It may take minutes to build.
+        return "This test needs ZeroClaw. Run: harness-gym install zeroclaw"
     try:
         with gym.make(env_id, tasks=task()) as env:
             if env_id == "ReAct-v0":
@@ -45,6 +51,7 @@ def make(sandboxes):
     with ExitStack() as made:
 
         def make(env_id="ReAct-v0", **arguments):
+            require(not why_not(env_id), why_not(env_id))
             maker = gym.make_vec if "num_envs" in arguments else gym.make
             return made.enter_context(maker(env_id, **{"tasks": task()} | arguments))
 

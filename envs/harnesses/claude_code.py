@@ -30,7 +30,8 @@ class ClaudeCode(CommandHarness):
 
     def command(self, job: Job) -> Command:
         argv = [CLAUDE_CODE.command, "--print", "--model", "policy", "--output-format", "json"]
-        argv += ["--no-session-persistence", "--dangerously-skip-permissions"]
+        argv += ["--dangerously-skip-permissions"]
+        argv += ["--continue"] if job.resumes else [] if job.keeps_history else ["--no-session-persistence"]
         env = {
             "ANTHROPIC_BASE_URL": job.base_url.removesuffix("/v1"),
             "ANTHROPIC_API_KEY": API_KEY,

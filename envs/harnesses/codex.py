@@ -56,8 +56,9 @@ class Codex(CommandHarness):
             server = {"url": job.mcp_url, "required": True, "tool_timeout_sec": PATIENCE_SECONDS}
             config["mcp_servers"] = {SERVER_NAME: server}
         config = merge(merge(config, _LEAN if self.profile == "lean" else {}), self.config)
+        history = ["resume", "--last"] if job.resumes else [] if job.keeps_history else ["--ephemeral"]
         return Command(
-            [_native_program(), "exec", "--skip-git-repo-check", "--ephemeral", "--json", "-"],
+            [_native_program(), "exec", "--skip-git-repo-check", "--json", *history, "-"],
             env={"HARNESS_GYM_KEY": API_KEY},
             files={".codex/config.toml": tomli_w.dumps(config)},
             stdin=job.instruction,

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from harness_gym import registration
@@ -21,6 +22,7 @@ def register_harness(
     id: str,
     command: str | Sequence[str],
     *,
+    resume: str | Sequence[str] | None = None,
     env: Mapping[str, str] | None = None,
     files: Mapping[str, str] | None = None,
     mounts: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -36,6 +38,7 @@ def register_harness(
 
     Args:
         command: Its arguments. A string is split as a shell would split it, before anything is filled in.
+        resume: For tasks with follow-ups: the command that adds `{instruction}` to the last conversation.
         env: Its environment variables. It gets none of yours.
         files: Contents by path, relative to the sandbox's home folder.
         mounts: Your folders to show it, read-only, by their path in the sandbox.
@@ -44,10 +47,10 @@ def register_harness(
         tool_prefix: What it puts before the name of a tool from the MCP server, likewise.
         version: Recorded in each episode.
     """
-    argv = shlex.split(command) if isinstance(command, str) else list(command)
+    argv, resume_argv = (shlex.split(c) if isinstance(c, str) else list(c) for c in (command, resume or ()))
     template = Command(argv, dict(env or {}), dict(files or {}))
     texts = [*argv, *(env or {}).values(), *(files or {}).values()]
-    if not argv or not all(isinstance(text, str) for text in texts):
+    if not argv or not all(isinstance(text, str) for text in [*texts, *resume_argv]):
         raise UsageError(f"{id}: command must not be empty, and it, env and files must hold only strings.")
     for needed in "{instruction}", "{base_url}":
         if not any(needed in text for text in texts):
@@ -68,7 +71,9 @@ def register_harness(
                 raise UsageError(
                     f"This task has tools, so the registration of {id} must pass it {{mcp_url}}."
                 )
-            return _fill(template, vars(job))
+            if job.keeps_history and not resume_argv:
+                raise UsageError(f"This task has follow-ups, so the registration of {id} needs `resume`.")
+            return _fill(replace(template, argv=resume_argv) if job.resumes else template, vars(job))
 
         def tool_call_for(self, step: Run | Read | Write) -> Action:
             return shell(as_shell(step))

@@ -11,6 +11,7 @@ from harness_gym.errors import UsageError, unknown
 from harness_gym.messages import FunctionCall, Message, Tool, call, estimate_tokens
 from harness_gym.sandbox import Backend, Sandbox
 from harness_gym.tasks import Read, Run, Write
+from harness_gym.transcript import shorten
 from harness_gym.wire.request import BadRequestError, Request, load_json
 
 DEFAULTS = {
@@ -58,12 +59,14 @@ class ReAct(Harness):
 
     async def run(self, session: Session) -> None:
         system_prompt = self.config["system_prompt"].replace("{workdir}", session.sandbox.workdir)
-        messages: list[Message] = [
-            {"role": "system", "content": system_prompt},
-            {"role": "user", "content": session.instruction},
-        ]
+        messages: list[Message] = [{"role": "system", "content": system_prompt}]
         if clash := {tool["function"]["name"] for tool in session.tools} & _OWN_NAMES:
             raise UsageError(f"ReAct has a tool named {min(clash)!r} of its own. Rename the task's.")
+        async for message in session.user_messages():
+            messages.append({"role": "user", "content": message})
+            await self._answer(session, messages)
+
+    async def _answer(self, session: Session, messages: list[Message]) -> None:
         tools = [*TOOLS, *session.tools]
         while True:
             reply = await session.ask(Request({"messages": list(messages), "tools": tools}))
@@ -71,7 +74,8 @@ class ReAct(Harness):
             if "tool_calls" not in reply.message:
                 return
             for tool_call in reply.message["tool_calls"]:
-                result = self._shorten(await self._use_tool(session, tool_call["function"]))
+                output = await self._use_tool(session, tool_call["function"])
+                result = shorten(output, self.config["max_result_characters"])
                 messages.append({"role": "tool", "tool_call_id": tool_call["id"], "content": result})
             # A policy that reports its usage is held to the window by the env, without guessing.
             if reply.usage is None and estimate_tokens([messages, tools]) > self.context_window:
@@ -112,11 +116,6 @@ class ReAct(Harness):
         except TimeoutError:
             note = f"[killed after {self.config['command_timeout']} s]"
         return "\n".join(filter(None, [output.decode(errors="replace").rstrip("\n"), note])) or "[no output]"
-
-    def _shorten(self, text: str) -> str:
-        half = self.config["max_result_characters"] // 2
-        cut = len(text) - 2 * half
-        return f"{text[:half]}\n[{cut} characters left out]\n{text[half + cut :]}" if cut > 0 else text
 
 
 class ReActEnv(HarnessEnv):

@@ -25,7 +25,8 @@ def train(
     scores = run(settings)
 
     profile = f" ({settings.env.profile})" if settings.env.profile else ""
-    print(plain(f"\n{settings.model.name} in {settings.env.id}{profile}, greedy, on {settings.tasks.test}\n"))
+    envs = ", ".join(settings.env.ids)
+    print(plain(f"\n{settings.model.name} in {envs}{profile}, greedy, on {settings.tasks.test}\n"))
     print(f"{'':14}{'tasks':>6}{'solved':>8}{'success':>9}   95% interval")
     for score in scores:
         low, high = score.interval()

@@ -53,10 +53,10 @@ class Runtime:
         return cache_dir() / "runtimes" / f"{self.name}-{self.version}"
 
     def find(self) -> Path | None:
-        """The folder to mount: that of the user's own copy, or else ours if it is wholly installed."""
+        """What to mount: the user's own copy, or else ours if it is wholly installed."""
         if named := os.environ.get(self.variable):
-            return self._folder_of(named)
-        return self._folder_in(self.prefix) if (self.prefix / ".installed").exists() else None
+            return self._source_of(named)
+        return self._source_in(self.prefix) if (self.prefix / ".installed").exists() else None
 
     def ensure(self, requested: bool = False) -> Path:
         if found := self.find():
@@ -76,9 +76,9 @@ class Runtime:
             raise SetupError(
                 f"Could not install {self.name}: {error}. Set HARNESS_GYM_CACHE to a writable folder."
             ) from error
-        return self._folder_in(self.prefix)
+        return self._source_in(self.prefix)
 
-    def _folder_in(self, prefix: Path) -> Path:
+    def _source_in(self, prefix: Path) -> Path:
         return prefix
 
     def _installer(self) -> tuple[list[str], dict[str, str]]:
@@ -92,7 +92,7 @@ class Runtime:
         )
         return [sys.executable, "-P", script, *arguments], {}
 
-    def _folder_of(self, named: str) -> Path:
+    def _source_of(self, named: str) -> Path:
         program = Path(shutil.which(named) or named).expanduser().resolve()
         parts = PurePosixPath(self.program).parts
         folder = Path(*program.parts[: -len(parts)])
@@ -113,11 +113,18 @@ class Runtime:
         if self.prefix.exists():
             console.print(f"The last install of {self.name} did not finish: starting it afresh")
             shutil.rmtree(self.prefix)
-        command, env = self._installer()
         self.prefix.mkdir()
-        title, started = f"Installing {self.name} {self.version}", time.monotonic()
-        console.print(f"{title} into {self.prefix}")
-        with tempfile.TemporaryFile() as log, console.status(title):
+        started = time.monotonic()
+        console.print(f"Installing {self.name} {self.version} into {self.prefix}")
+        self._fill(lock)
+        # Under root, a sandbox runs as another user.
+        self.prefix.chmod(self.prefix.stat().st_mode | stat.S_IROTH | stat.S_IXOTH)
+        (self.prefix / ".installed").touch()
+        console.print(f"Installed {self.name} in {time.monotonic() - started:.0f} s")
+
+    def _fill(self, lock: IO[str]) -> None:
+        command, env = self._installer()
+        with tempfile.TemporaryFile() as log, console.status(f"Installing {self.name} {self.version}"):
             # The installer inherits the lock, so that if we are killed no one starts while it still writes.
             process = subprocess.run(
                 command,
@@ -131,15 +138,11 @@ class Runtime:
             )
             log.seek(0)
             output = plain(log.read()[-2000:].decode(errors="replace")).strip()
-        if process.returncode or not (self._folder_in(self.prefix) / self.program).exists():
+        if process.returncode or not (self._source_in(self.prefix) / self.program).exists():
             raise SetupError(
                 f"Could not install {self.name} {self.version} (exit code {process.returncode}):\n{output}\n"
                 f"Check your network and free disk, then try again; or name your own copy in {self.variable}."
             )
-        # Under root, a sandbox runs as another user.
-        self.prefix.chmod(self.prefix.stat().st_mode | stat.S_IROTH | stat.S_IXOTH)
-        (self.prefix / ".installed").touch()
-        console.print(f"Installed {self.name} in {time.monotonic() - started:.0f} s")
 
 
 @dataclass(frozen=True)
@@ -156,7 +159,7 @@ class NpmRuntime(Runtime):
     def _package(self) -> str:
         return f"{self.scope}/{self.name}" if self.scope else self.name
 
-    def _folder_in(self, prefix: Path) -> Path:
+    def _source_in(self, prefix: Path) -> Path:
         return prefix / "lib" / "node_modules" / self._package
 
     def _installer(self) -> tuple[list[str], dict[str, str]]:

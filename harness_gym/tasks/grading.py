@@ -1,18 +1,22 @@
-"""Running a task's verifier, whatever the policy has done to it."""
+"""Running a task's own code on an episode, whatever the policy has done to it."""
 
 import logging
 import traceback
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from harness_gym import background
 from harness_gym.console import plain
-from harness_gym.errors import InfraError
+from harness_gym.errors import InfraError, UsageError
 from harness_gym.sandbox import SandboxLostError
 from harness_gym.tasks.end import End
-from harness_gym.tasks.task import Task
+from harness_gym.tasks.task import Task, Verify
 from harness_gym.verdict import FAILED, Verdict, to_verdict
+
+T = TypeVar("T")
 
 _log = logging.getLogger("harness_gym")
 
@@ -24,26 +28,75 @@ class Grade:
     log: str = ""
 
 
-def grade(task: Task, end: End, abandoned: Future[Any]) -> Grade:
-    """A verifier that raises or hangs fails the episode, or a policy could escape a bad score by breaking it.
+@dataclass(frozen=True)
+class Extra:
+    """A verifier that must pass besides the task's own."""
 
-    Only `InfraError` gets through, and the error that another thread may set on `abandoned`.
-    """
-    result = background.in_thread(lambda: to_verdict(task.verify(end)))
-    wait([result, abandoned], task.verify_time_limit, FIRST_COMPLETED)
+    name: str
+    verify: Verify
+    time_limit: float
+
+
+def grade(task: Task, extras: Sequence[Extra], end: End, abandoned: Future[Any]) -> Grade:
+    """Only `InfraError` gets through, and the error that another thread may set on `abandoned`."""
+    grades = []
+    for each in [Extra("verify", task.verify, task.verify_time_limit), *extras]:
+        found = _guarded(task, each.name, partial(_verdict, each, end), each.time_limit, abandoned)
+        grades.append((each.name, found if isinstance(found, Grade) else Grade(found)))
+    return _combined(grades) if extras else grades[0][1]
+
+
+def follow_up(task: Task, sent: int, end: End, abandoned: Future[Any]) -> str | Grade | None:
+    """The task's next message. A function that breaks fails the episode, as a verifier would."""
+    source = task.follow_ups
+    if not callable(source):
+        return source[sent] if sent < len(source) else None
+
+    def checked() -> str | None:
+        message = source(end, sent)
+        if message is None or (isinstance(message, str) and message.strip()):
+            return message
+        raise UsageError(f"follow_ups returned {message!r}. Return a message, or None to end the episode.")
+
+    return _guarded(task, "follow_ups", checked, task.verify_time_limit, abandoned)
+
+
+def _verdict(verifier: Extra, end: End) -> Verdict:
+    return to_verdict(verifier.verify(end))
+
+
+def _combined(grades: Sequence[tuple[str, Grade]]) -> Grade:
+    """A verifier without named checks counts as one check."""
+    checks: dict[str, bool] = {}
+    score = weights = 0.0
+    for name, each in grades:
+        own = each.verdict.checks or {name: each.verdict.success}
+        checks |= {check: ok and checks.get(check, True) for check, ok in own.items()}
+        score, weights = score + each.verdict.score * len(own), weights + len(own)
+    return Grade(
+        Verdict(all(each.verdict.success for _, each in grades), score / weights, checks),
+        "\n".join(each.error for _, each in grades if each.error) or None,
+        "".join(each.log for _, each in grades),
+    )
+
+
+def _guarded(task: Task, name: str, work: Callable[[], T], limit: float, abandoned: Future[Any]) -> T | Grade:
+    """Code that raises or hangs fails the episode, or a policy could escape a bad score by breaking it."""
+    result = background.in_thread(work)
+    wait([result, abandoned], limit, FIRST_COMPLETED)
     if abandoned.done():
         abandoned.result()
     if not result.done():
-        return _loud(task, f"verify took more than its verify_time_limit of {task.verify_time_limit:g} s", "")
+        return _loud(task, f"{name} took more than its verify_time_limit of {limit:g} s", "")
     error = result.exception()
     if error is None:
-        return Grade(result.result())
+        return result.result()
     if isinstance(error, InfraError):
         raise error
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, AssertionError | OSError | SandboxLostError):
         return Grade(FAILED, log=trace)
-    return _loud(task, f"verify raised {type(error).__name__}: {str(error)[:1000]}", trace)
+    return _loud(task, f"{name} raised {type(error).__name__}: {str(error)[:1000]}", trace)
 
 
 def _loud(task: Task, problem: str, trace: str) -> Grade:

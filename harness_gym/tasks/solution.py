@@ -40,7 +40,7 @@ class Use:
 
 @dataclass(frozen=True)
 class Answer:
-    """Reply with text, which ends the episode."""
+    """Reply with text, which ends the episode unless the task has a follow-up."""
 
     text: str = "Done."
 

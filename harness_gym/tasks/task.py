@@ -5,13 +5,15 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from harness_gym.errors import UsageError
 from harness_gym.tasks.end import End
 from harness_gym.tasks.solution import Answer, Step, Use
 from harness_gym.tasks.toolbox import ToolFunction, signature
 from harness_gym.verdict import Verdict
+
+Verify: TypeAlias = Callable[[End], bool | float | Mapping[str, bool] | Verdict]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -21,6 +23,8 @@ class Task:
     Args:
         id: Unique among the tasks of an env.
         instruction: The user's message to the harness.
+        follow_ups: The user's further messages, one after each answer. Or a function of the `End` so far and
+            the count of follow-ups sent, which returns the next message or None.
         verify: Called with the `End` of the episode, after the harness has stopped.
         verify_time_limit: Seconds that `verify` may take before the episode fails.
         files: Contents by path, relative to `workdir`.
@@ -35,7 +39,8 @@ class Task:
 
     id: str
     instruction: str
-    verify: Callable[[End], bool | float | Mapping[str, bool] | Verdict] = field(repr=False)
+    follow_ups: Sequence[str] | Callable[[End, int], str | None] = field(default=(), repr=False)
+    verify: Verify = field(repr=False)
     verify_time_limit: float = field(default=300, repr=False)
     files: Mapping[str, str | bytes] = field(default_factory=dict, repr=False)
     setup: str | None = field(default=None, repr=False)
@@ -57,8 +62,10 @@ class Task:
         return self
 
     def _problem(self) -> str | None:
-        if not all(isinstance(text, str) and text.strip() for text in (self.id, self.instruction)):
+        if not _are_texts([self.id, self.instruction]):
             return "id and instruction must be strings that are not empty"
+        if not callable(self.follow_ups) and not _are_texts(self.follow_ups):
+            return "follow_ups must be a list of strings that are not empty, or a function"
         if not callable(self.verify):
             return "verify must be a function of the episode's end, such as lambda end: end.exists('out.txt')"
         if not isinstance(self.verify_time_limit, int | float) or not 0 < self.verify_time_limit < 1e9:
@@ -104,8 +111,13 @@ class Task:
         return None
 
 
+def _are_texts(values: object) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(v, str) and v.strip() for v in values)
+
+
 def task_hash(task: Task) -> str:
     """A digest of what the agent is given, which tells whether a stored episode is of this task."""
     tools = [signature(tool).tool for tool in task.tools]
-    given = task.instruction, sorted(task.files.items()), task.setup, task.workdir, task.network, *tools
-    return hashlib.sha256(ascii(given).encode()).hexdigest()[:16]
+    follow_ups = () if callable(task.follow_ups) else task.follow_ups
+    given = task.instruction, sorted(task.files.items()), task.setup, task.workdir, task.network
+    return hashlib.sha256(ascii((*given, *tools, *follow_ups)).encode()).hexdigest()[:16]

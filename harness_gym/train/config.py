@@ -30,7 +30,7 @@ class ModelTable(Settings):
 class EnvTable(Settings):
     """What is left out takes the env's own default."""
 
-    id: Text
+    id: Text | Annotated[list[Text], Field(min_length=1)]
     num_envs: Count = 8
     max_steps: Count | None = None
     time_limit: Positive | None = None
@@ -38,6 +38,10 @@ class EnvTable(Settings):
     profile: Text | None = None
     context_window: Count | None = None
     config: dict[str, Any] | None = None
+
+    @property
+    def ids(self) -> list[str]:
+        return [self.id] if isinstance(self.id, str) else self.id
 
 
 class TasksTable(Settings):

@@ -1,12 +1,14 @@
 """A whole run: score, SFT, score, PPO, score. Each stage resumes by itself, so the run does."""
 
 import fcntl
+import itertools
 import json
 import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from harness_gym.console import console
 from harness_gym.episodes.episode import Episode
 from harness_gym.errors import InfraError, UsageError, require_extra, unknown
 from harness_gym.policy import load_policy
+from harness_gym.pool import Pool
 from harness_gym.rollouts import rollout
 from harness_gym.storage import check_header, header, write_atomically
 from harness_gym.tasks import Task, load_tasks
@@ -100,12 +103,17 @@ def _some(tasks: Sequence[Task], count: int | None, seed: int, setting: str) -> 
     return list(tasks) if count is None else random.Random(seed).sample(list(tasks), count)
 
 
-def _make_pool(env: EnvTable, tasks: Sequence[Task]) -> Any:
+def _make_pool(env: EnvTable, tasks: Sequence[Task]) -> Pool:
     ours = [id for id, spec in gymnasium.registry.items() if "harness_gym" in str(spec.entry_point)]
-    if env.id not in gymnasium.registry and ":" not in env.id:
-        raise unknown("env", env.id, ours)
+    for id in env.ids:
+        if id not in gymnasium.registry and ":" not in id:
+            raise unknown("env", id, ours)
+    if env.num_envs < len(env.ids):
+        raise UsageError(f"env.num_envs must be at least {len(env.ids)}: one for each env.id.")
+    arguments = env.model_dump(exclude={"id", "num_envs"}, exclude_none=True)
+    ids = itertools.islice(itertools.cycle(env.ids), env.num_envs)
     try:
-        return gymnasium.make_vec(tasks=tasks, **env.model_dump(exclude_none=True))
+        return Pool(partial(gymnasium.make, id, tasks=tasks, **arguments) for id in ids)
     except (TypeError, ImportError, gymnasium.error.Error) as error:
         raise UsageError(f"Cannot make {env.id} from the [env] table: {str(error)[:200]}") from error
 

@@ -1,4 +1,4 @@
-"""Codex and Claude Code, the real programs."""
+"""Codex, Claude Code and ZeroClaw, the real programs."""
 
 import pytest
 from gymnasium.utils.env_checker import check_env
@@ -7,39 +7,20 @@ import harness_gym as hg
 from harness_gym.envs.harnesses.claude_code import CLAUDE_CODE
 from harness_gym.errors import SetupError
 from harness_gym.messages import text_of
-from tests.conftest import why_not
-from tests.support import play, require, shell, task
+from tests.support import play, shell, task
 
 COPY = "cp name.txt hello.txt"
 OVERFLOW = hg.Reply({"content": ""}, "context_overflow")
 
-both = pytest.mark.parametrize("harness", ["Codex-v0", "ClaudeCode-v0"])
+each = pytest.mark.parametrize("harness", ["Codex-v0", "ClaudeCode-v0", "ZeroClaw-v0"])
 
 
-@pytest.fixture
-def make(make):
-    def checked(env_id, **arguments):
-        require(not why_not(env_id), why_not(env_id))
-        return make(env_id, **arguments)
-
-    return checked
-
-
-@both
+@each
 def test_gymnasium_accepts_it(make, harness):
     check_env(make(harness, tasks="files:validation").unwrapped, skip_render_check=True)
 
 
-@both
-@pytest.mark.parametrize("profile", ["lean", "stock"])
-def test_every_family_is_solved_by_its_solution_and_not_by_nothing(make, harness, profile):
-    tasks = list({task.metadata["family"]: task for task in hg.load_tasks("files:validation")}.values())
-    pool = make(harness, num_envs=2, profile=profile, tasks=tasks)
-    assert [e.task_id for e in hg.rollout(pool, "solution") if (e.outcome, e.reward) != ("finished", 1)] == []
-    assert {(e.outcome, e.reward) for e in hg.rollout(pool, lambda _: "Done.")} == {("finished", 0)}
-
-
-@both
+@each
 def test_lean_is_leaner_and_opens_the_same_for_every_task(make, harness):
     lean = make(harness)
     first, second = (lean.reset(options={"task": task(instruction=text)})[0] for text in ("One.", "--two"))
@@ -48,7 +29,7 @@ def test_lean_is_leaner_and_opens_the_same_for_every_task(make, harness):
     assert len(first["tools"]) < len(make(harness, profile="stock").reset()[0]["tools"])
 
 
-@both
+@each
 def test_reasoning_is_replayed_and_a_bad_call_is_answered(make, harness):
     env = make(harness)
     env.reset()
@@ -57,7 +38,7 @@ def test_reasoning_is_replayed_and_a_bad_call_is_answered(make, harness):
     assert any(m["role"] == "tool" and "no_such_tool" in text_of(m) for m in observation["messages"])
 
 
-@both
+@each
 def test_killing_the_harness_and_stalling_are_scored(make, harness):
     _, (_, reward, *_, info) = play(make(harness), COPY, "kill -9 -1")
     assert (info["outcome"], reward) == ("harness_exit", 1.0)
@@ -65,7 +46,7 @@ def test_killing_the_harness_and_stalling_are_scored(make, harness):
     assert (info["outcome"], reward) == ("time_limit", 1.0)
 
 
-@both
+@each
 def test_an_overflow_that_the_harness_cannot_mend_is_the_context_limit(make, harness):
     env = make(harness)
     env.reset()
@@ -75,7 +56,7 @@ def test_an_overflow_that_the_harness_cannot_mend_is_the_context_limit(make, har
     assert (step[4]["outcome"], step[1]) == ("context_limit", 1.0)
 
 
-@both
+@pytest.mark.parametrize("harness", ["Codex-v0", "ClaudeCode-v0"])
 def test_a_compaction_is_a_step(make, harness):
     env = make(harness, profile="stock")
     env.reset()

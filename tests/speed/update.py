@@ -1,15 +1,17 @@
-"""Time one update on 16 recorded episodes: on the prefix tree, and with one sequence per episode.
+"""Time one update on 16 episodes of the demo: on the prefix tree, and with one sequence per episode.
 
-    python tests/speed/update.py runs/demo/teacher [--layers 6]
+    python tests/speed/update.py [--layers 6]
 
 The baseline is plain transformers and PEFT with fused attention, no padding, and logits only where a token
 was sampled. It has the same LoRA as the tree, and the two gradients are compared.
 """
 
 import argparse
+import random
 import tempfile
 import time
 
+import gymnasium as gym
 import numpy as np
 import torch
 from peft import PeftModel
@@ -19,6 +21,12 @@ import harness_gym as hg
 from harness_gym.train.actor import Actor
 from harness_gym.train.packing import pack
 from harness_gym.train.settings import SFTSettings
+
+
+def record():
+    tasks = random.Random(0).sample(hg.load_tasks("files/copy,rename,delete"), 16)
+    with gym.make_vec("OpenClaw-v0", num_envs=4, tasks=tasks) as pool:
+        return hg.rollout(pool, "solution")
 
 
 def encode(episode, format):
@@ -59,7 +67,6 @@ def timed(update, *arguments):
 
 def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("episodes", help="a folder of at least 16 episodes")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, help="keep only so many layers, for a shorter run")
     arguments = parser.parse_args()
@@ -76,7 +83,7 @@ def main(folder):
     tree.policy.save(f"{folder}/adapter")
     plain = PeftModel.from_pretrained(base, f"{folder}/adapter", is_trainable=True).to(tree.model.device)
 
-    episodes = [encode(episode, tree.model.format) for episode in hg.load_episodes(arguments.episodes)[:16]]
+    episodes = [encode(episode, tree.model.format) for episode in record()]
     calls = [call for episode in episodes for call in episode]
     in_sequences = sum(len(episode[-1].prompt) + len(episode[-1].sampled) - 1 for episode in episodes)
     in_trees = sum(len(t.ids) for t in pack(calls, [0] * len(calls), tree.settings.token_budget))

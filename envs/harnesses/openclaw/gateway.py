@@ -67,12 +67,15 @@ class Gateway:
         self._played += 1
         episode = f"e{self._played}"
         self._endpoints[episode] = proxy.Endpoint(session.ask)
-        message = {"role": "user", "content": session.instruction}
-        body = json.dumps({"model": "openclaw/default", "messages": [message]})
         try:
             await self._sandbox.write(f"{_WORKDIRS}/{episode}", session.sandbox.workdir)
             async with self._tools.running_in(session, episode):
-                status = await self._http("POST /v1/chat/completions", body, f"agent:main:{episode}")
+                async for text in session.user_messages():
+                    message = {"role": "user", "content": text}
+                    body = json.dumps({"model": "openclaw/default", "messages": [message]})
+                    status = await self._http("POST /v1/chat/completions", body, f"agent:main:{episode}")
+                    if status != 200:
+                        break
         except (OSError, SandboxLostError):
             # Whoever leases next must find this gateway ended.
             await self.close()

@@ -11,6 +11,8 @@ __all__ = ["Settings", "lease", "release"]
 
 # A gateway's state grows by about 110 KB an episode, and is held in memory.
 EPISODES_PER_GATEWAY = 2000
+# Each set of task tools needs a gateway of its own, and each takes 1.3 GB.
+MAX_IDLE = 3
 
 
 @dataclass
@@ -20,15 +22,15 @@ class _Shared:
 
 
 _shared: dict[Settings, _Shared] = {}
+"""The one that was leased longest ago comes first."""
 os.register_at_fork(after_in_child=_shared.clear)
 
 
 @asynccontextmanager
 async def lease(settings: Settings, user: object) -> AsyncIterator[Gateway]:
     """A gateway that is ready, for one episode. It stays warm until every `user` has called `release`."""
-    if settings not in _shared:
-        _shared[settings] = _Shared(Gateway(settings))
-    shared = _shared[settings]
+    shared = _shared.pop(settings) if settings in _shared else _Shared(Gateway(settings))
+    _shared[settings] = shared
     shared.users.add(user)
     old = shared.gateway
     if old.ended or old.leases_given >= EPISODES_PER_GATEWAY:
@@ -39,6 +41,8 @@ async def lease(settings: Settings, user: object) -> AsyncIterator[Gateway]:
     try:
         if old is not gateway and not old.leases_held:
             await old.close()
+        idle = [key for key, each in _shared.items() if not each.gateway.leases_held]
+        await _close(idle[: max(len(idle) - MAX_IDLE, 0)])
         await gateway.until_ready()
         yield gateway
     finally:
@@ -50,7 +54,9 @@ async def lease(settings: Settings, user: object) -> AsyncIterator[Gateway]:
 async def release(user: object) -> None:
     for shared in _shared.values():
         shared.users.discard(user)
-    for gateway in [
-        _shared.pop(settings).gateway for settings in list(_shared) if not _shared[settings].users
-    ]:
+    await _close([settings for settings, shared in _shared.items() if not shared.users])
+
+
+async def _close(keys: list[Settings]) -> None:
+    for gateway in [_shared.pop(settings).gateway for settings in keys]:
         await gateway.close()

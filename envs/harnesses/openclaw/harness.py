@@ -11,13 +11,14 @@ from harness_gym.envs.harness import Session, merge
 from harness_gym.envs.harnesses.openclaw import gateways, program
 from harness_gym.messages import Action, CallKind, Message, Reply, call, text_of
 from harness_gym.proxy import SERVER_NAME
-from harness_gym.sandbox import LocalSandbox
+from harness_gym.sandbox import HOME, LocalSandbox
 from harness_gym.sandbox.runtimes import Runtime
 from harness_gym.tasks import Read, Run, Step, Use, Write
 from harness_gym.wire.request import Request
 
 # A gateway serves many episodes, so the limits meant for one of them do not apply to it.
 _GATEWAY_SANDBOX = LocalSandbox(memory_mb=16384, disk_mb=4096, processes=16384)
+_MESSAGE = f"{HOME}/message.txt"
 _SUMMARISER = "You are a context summarization assistant"
 
 
@@ -40,11 +41,16 @@ class OpenClaw(CommandHarness):
         return self.profile == "stock"
 
     def command(self, job: Job) -> Command:
-        arguments = ["agent", "exec", "--cwd", job.workdir, "--json", "--timeout", "0", "--message-file", "-"]
         config = program.endpoint_config(job.base_url, self.context_window)
         if job.mcp_url:
             config["mcp"] = {"servers": {SERVER_NAME: {"url": job.mcp_url, "transport": "streamable-http"}}}
-        return replace(program.command(arguments, merge(config, self.config)), stdin=job.instruction)
+        how = ["exec", "--cwd", job.workdir]
+        if job.keeps_history:  # `exec` cannot go on with a session.
+            how = ["--local", "--session-id", "episode"]
+            config = merge(config, program.exec_defaults(job.workdir))
+        arguments = ["agent", *how, "--json", "--timeout", "0", "--message-file", _MESSAGE]
+        command = program.command(arguments, merge(config, self.config))
+        return replace(command, files={**command.files, _MESSAGE: job.instruction})
 
     def kind_of(self, request: Request) -> CallKind:
         first = request.observation["messages"][0]

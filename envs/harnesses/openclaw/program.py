@@ -40,6 +40,16 @@ def endpoint_config(base_url: str, context_window: int) -> Config:
     }
 
 
+def exec_defaults(workdir: str) -> Config:
+    """The settings that `openclaw agent exec` adds by itself."""
+    return {
+        "env": {"shellEnv": {"enabled": False}},
+        "agents": {"defaults": {"workspace": workdir, "skipBootstrap": True, "sandbox": {"mode": "off"}}},
+        "skills": {"load": {"watch": False}},
+        "tools": {"profile": "coding", "fs": {"workspaceOnly": True}, "exec": {"mode": "full"}},
+    }
+
+
 def gateway_config(base_url: str, context_window: int, task_tools: Sequence[str] = ()) -> Config:
     """The lean profile: four tools, no extras, and nothing by which one episode could reach another."""
     config = endpoint_config(base_url, context_window)

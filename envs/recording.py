@@ -1,0 +1,73 @@
+"""Keeping an episode while it is played."""
+
+import time
+from dataclasses import replace
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+
+from harness_gym.envs.env import HarnessEnv
+from harness_gym.episodes import Call, Episode, Origin, SharedParts
+from harness_gym.errors import UsageError
+from harness_gym.messages import Observation, Reply
+from harness_gym.tasks import Task, task_hash
+from harness_gym.verdict import Verdict
+
+_CHANGE_NOTHING = {"OrderEnforcing", "PassiveEnvChecker", "RecordEpisodes", "RecordEpisodeStatistics"}
+
+
+def core_of(env: object, user: str) -> HarnessEnv:
+    core = getattr(env, "unwrapped", None)
+    if not isinstance(core, HarnessEnv):
+        raise UsageError(f"{user} needs one of our envs from gym.make, not {env!r}.")
+    return core
+
+
+def origin_of(env: gym.Env[Any, Any], task: Task, policy: object) -> Origin:
+    core, wrappers = core_of(env, "Recording"), []
+    while isinstance(env, gym.Wrapper):
+        wrappers.append(type(env).__name__)
+        env = env.env
+    name = getattr(policy, "name", None) or getattr(policy, "__qualname__", type(policy).__qualname__)
+    shaping = ",".join(name for name in reversed(wrappers) if name not in _CHANGE_NOTHING)
+    return Origin(
+        harness=core.harness.name,
+        harness_version=core.harness.version,
+        profile=core.harness.profile,
+        settings={**core.settings, "wrappers": shaping},
+        task_hash=task_hash(task),
+        policy=policy if isinstance(policy, str) else str(name),
+        policy_version=getattr(policy, "version", None),
+    )
+
+
+class Recording:
+    def __init__(self, env: gym.Env[Any, Any], task: Task, policy: object) -> None:
+        self._core, self._task = core_of(env, "Recording"), task
+        self._origin = origin_of(env, task, policy)
+        self._calls: list[Call] = []
+        self._shared, self._started = SharedParts(), time.monotonic()
+
+    def asked(self, observation: Observation, info: dict[str, Any]) -> None:
+        """Call it before the policy can change the observation."""
+        self._asked = self._shared.copy(observation), info["call"]
+
+    def replied(self, reply: Reply, reward: SupportsFloat) -> None:
+        observation, kind = self._asked
+        self._calls.append(Call(observation, reply, float(reward), kind))
+
+    def add_to_last_reward(self, reward: SupportsFloat) -> None:
+        self._calls[-1:] = [replace(call, reward=call.reward + float(reward)) for call in self._calls[-1:]]
+
+    def episode(self, last_info: dict[str, Any], sample: int) -> Episode:
+        return Episode(
+            task_id=self._task.id,
+            sample=sample,
+            calls=tuple(self._calls),
+            outcome=last_info["outcome"],
+            verdict=Verdict(last_info["is_success"], last_info["score"], last_info["checks"]),
+            origin=self._origin,
+            error=last_info["error"],
+            logs=self._core.logs,
+            seconds=time.monotonic() - self._started,
+        )

@@ -1,0 +1,95 @@
+"""Episodes of the real harnesses, through the trainers."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+import harness_gym as hg
+from harness_gym.messages import text_of
+from harness_gym.registration import ENVS
+from harness_gym.train import PPO, SFT, collecting
+from harness_gym.train.actor import Actor
+from harness_gym.train.settings import SFTSettings
+from tests.policy import tiny
+from tests.support import shell, task
+
+
+@pytest.fixture
+def model(tmp_path):
+    """Its tokens are bytes, so a harness's prompt takes tens of thousands."""
+    return tiny.make_model(tmp_path / "model", max_position_embeddings=2**17)
+
+
+def test_one_pool_of_all_five_feeds_one_update(make, warm_gateway, model, monkeypatch):
+    played = []
+
+    def noting(*arguments, **options):
+        played.extend(hg.rollout(*arguments, **options))
+        return played
+
+    monkeypatch.setattr(collecting, "rollout", noting)
+    # A random model solves nothing, and rewards must differ for there to be a gradient.
+    tasks = [task(id=str(n), verify=lambda end, n=n: n % 2) for n in range(10)]
+    pool = hg.Pool([lambda id=id: make(id, tasks=tasks, max_steps=1) for id in [*ENVS, "ReAct-v0"]])
+    policy = tiny.load(model, freeze_prompt=True)
+    before = [weight.clone() for weight in policy.model.trainable().values()]
+
+    [metrics] = PPO(policy, pool, batch_size=10).learn(10)
+    assert Counter(f"{episode.origin.harness}-v0" for episode in played) == dict.fromkeys(ENVS, 2)
+    assert (metrics["invalid"], metrics["success"]) == (0, 0.5)
+    assert metrics["logprob_gap"] < 1e-3
+    assert not any(map(torch.equal, before, policy.model.trainable().values()))
+
+
+def test_compaction_and_subagent_calls_train_as_they_would_one_by_one(make, model, tmp_path):
+    env, policy = make("ClaudeCode-v0", profile="stock"), tiny.load(model, max_tokens=4)
+    script = iter(
+        [
+            hg.Reply(hg.call("Agent", description="Copy", prompt="Copy it.", run_in_background=False)),
+            hg.Reply(shell(env, "cp name.txt hello.txt")),
+            hg.Reply({"content": "Copied."}),
+            hg.Reply(shell(env, "true"), usage=hg.Usage(127_000, 10)),
+            hg.Reply({"content": "<summary>It is copied.</summary>"}),
+            hg.Reply({"content": "Done."}),
+        ]
+    )
+
+    def steered(observation):
+        """The model samples on the ends of the real messages, to be quick. The script steers the harness."""
+        short = [{**m, "content": text_of(m)[-200:]} for m in observation["messages"]]
+        step = next(script)
+        return hg.Reply(
+            step.message, usage=step.usage, tokens=policy({"messages": short, "tools": []}).tokens
+        )
+
+    hg.rollout(env, steered, out=tmp_path / "episodes")
+    [episode] = hg.load_episodes(tmp_path / "episodes")
+    assert [call.kind for call in episode.calls] == [
+        "main",
+        "subagent",
+        "subagent",
+        "main",
+        "compaction",
+        "main",
+    ]
+    assert episode.reward == 1
+
+    calls, plain = (
+        [call.reply.tokens for call in episode.calls],
+        tiny.plain_peft(policy, model, tmp_path / "a"),
+    )
+    sum(tiny.plain_logprobs(plain, call).sum() for call in calls).backward()
+    actor = Actor(policy, SFTSettings())
+    for scored in actor.score(calls):
+        scored.logprobs.sum().backward()
+    ours = torch.cat([weight.grad.flatten() for weight in actor.weights.values()])
+    expected = torch.cat([weight.grad.flatten() for weight in plain.parameters() if weight.requires_grad])
+    assert (ours - expected).norm() < 1e-4 * expected.norm()
+    actor.optimizer.zero_grad()
+
+    trainer = PPO(policy, env)
+    [trajectory] = trajectories = [trainer._turns(episode)]
+    assert trainer._estimate_advantages(trajectories) < 1e-4
+    assert trajectory.returns.tolist() == pytest.approx([1.0] * sum(len(call.sampled) for call in calls))
+    assert SFT(tiny.load(model, freeze_prompt=True), [episode]).learn()[0]["loss"] > 0

@@ -1,0 +1,92 @@
+import datetime
+import random
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+import harness_gym as hg
+from harness_gym.errors import UsageError
+from harness_gym.tasks.toolbox import Toolbox
+from tests.support import task
+
+
+@dataclass
+class Diary:
+    days: list = field(default_factory=list)
+
+    def book(
+        self,
+        day: datetime.date,
+        copy: Annotated[int, pydantic.Field(ge=1, description="How many.")] = 1,
+        kind: Literal["work", "home"] = "work",
+    ):
+        """Book a day."""
+        self.days.append(day)
+        return {"day": day, "copy": copy, "kind": kind}
+
+
+def toolbox(*tools):
+    return Toolbox(tools or [Diary.book], Diary())
+
+
+def test_types_become_a_schema_and_arguments_get_those_types():
+    box = toolbox()
+    [function] = (tool["function"] for tool in box.tools)
+    assert (function["name"], function["description"]) == ("book", "Book a day.")
+    assert function["parameters"]["required"] == ["day"]
+    assert function["parameters"]["properties"]["copy"]["description"] == "How many."
+    assert box.call("book", {"day": "2026-01-02"}) == ('{"day":"2026-01-02","copy":1,"kind":"work"}', False)
+    assert box.final_state().days == [datetime.date(2026, 1, 2)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_bad_arguments_are_a_result_and_change_nothing(seed):
+    rng, box = random.Random(seed), toolbox()
+    name = rng.choice(["day", "copy", "kind", "self", "field_day"])
+    result = box.call("book", {"day": "2026-01-02", name: rng.choice([None, [], {"a": 1}, "x", -1.5])})
+    assert result.is_error and name in result.text
+    assert box.final_state().days == []
+
+
+def divide(by: int):
+    return 1 // by
+
+
+def needs_a_server():
+    raise hg.InfraError("down")
+
+
+def test_what_a_tool_raises_is_its_result_unless_it_is_an_infra_error(make):
+    assert toolbox(divide).call("divide", {"by": 0}).text.startswith("ZeroDivisionError")
+    env = make(tasks=task(tools=[needs_a_server]))
+    env.reset()
+    *_, truncated, info = env.step(hg.call("needs_a_server"))
+    assert (truncated, info["outcome"], info["error"]) == (True, "infra_error", "down")
+
+
+async def later(): ...
+def spread(*words): ...
+def opaque(file: random.Random): ...
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tools": [lambda: 1]}, "plain `def`"),
+        ({"tools": [later]}, "plain `def`"),
+        ({"tools": [spread]}, "must each have a name"),
+        ({"tools": [opaque]}, "types that JSON can carry"),
+        ({"tools": divide}, "must be a list"),
+        ({"tools": [divide, divide]}, "a name of their own"),
+        ({"tools": [Diary.book]}, "need state"),
+        ({"tools": [Diary.book], "state": Diary()}, "function or class"),
+        ({"tools": [Diary().book], "state": Diary}, "must not be bound"),
+        ({"solution": [hg.Use("divide")]}, "not among its tools"),
+        ({"follow_ups": "Thanks."}, "follow_ups must be a list"),
+    ],
+)
+def test_a_bad_task_is_explained(fields, message):
+    with pytest.raises(UsageError, match=message):
+        task(**fields)

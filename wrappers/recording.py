@@ -1,0 +1,60 @@
+"""Episode files from a loop of your own."""
+
+import fcntl
+import itertools
+import os
+from typing import Any
+
+from harness_gym.envs.recording import Recording
+from harness_gym.episodes import episode_path, make_folder, save_episode
+from harness_gym.messages import Action, Observation, to_reply
+from harness_gym.wrappers.base import Env, Stepped, Wrapper
+
+
+class RecordEpisodes(Wrapper):
+    """Saves each episode that ends into `out`, as the next free sample of its task.
+
+    `policy` is the name to record, or a policy that has a `name` and a `version`.
+    """
+
+    def __init__(self, env: Env, out: str | os.PathLike[str], *, policy: object = "unknown") -> None:
+        super().__init__(env, out=out, policy=policy)
+        self._folder, self._policy = make_folder(out).absolute(), policy
+        self._recording: Recording | None = None
+
+    def reset(self, **arguments: Any) -> tuple[Observation, dict[str, Any]]:
+        self._recording = None
+        observation, info = self.env.reset(**arguments)
+        self._recording = Recording(self.env, self._core.task, self._policy)
+        self._recording.asked(observation, info)
+        return observation, info
+
+    def step(self, action: Action) -> Stepped:
+        reply = to_reply(action)
+        observation, reward, terminated, truncated, info = self.env.step(
+            action if isinstance(action, str) else reply
+        )
+        if (terminated or truncated) and "outcome" not in info:  # A wrapper inside cut it short.
+            observation, last_reward, _, _, last_info = super().finish()
+            reward, info = float(reward) + float(last_reward), info | last_info
+        if self._recording:
+            self._recording.replied(reply, reward)
+            self._recording.asked(observation, info)
+            if "outcome" in info:
+                self._save(self._recording, info)
+        return observation, reward, terminated, truncated, info
+
+    def finish(self) -> Stepped:
+        _, reward, _, _, info = result = super().finish()
+        if self._recording:
+            self._recording.add_to_last_reward(reward)
+            self._save(self._recording, info)
+        return result
+
+    def _save(self, recording: Recording, info: dict[str, Any]) -> None:
+        self._recording = None
+        folder, task_id = make_folder(self._folder), self._core.task.id
+        with (folder / ".lock").open("w") as lock:  # Envs and processes may share the folder.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            sample = next(n for n in itertools.count() if not episode_path(folder, task_id, n).exists())
+            save_episode(recording.episode(info, sample), folder)
