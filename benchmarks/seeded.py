@@ -2,10 +2,12 @@
 
 import random
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
+
+from harness_gym.errors import unknown
 
 T = TypeVar("T")
 
@@ -13,10 +15,23 @@ _SHARES = {"train": range(70), "validation": range(70, 85), "test": range(85, 10
 
 
 @cache
-def vocabulary(split: str) -> tuple[str, ...]:
+def vocabulary(split: str, file: str = "words.txt") -> tuple[str, ...]:
     """The split's words. None contains another, so a plain `grep` for one finds only that one."""
-    words = Path(__file__).with_name("words.txt").read_text(encoding="ascii").split()
+    words = (Path(__file__).parent / file).read_text(encoding="ascii").split()
     return tuple(word for word in words if zlib.crc32(word.encode()) % 100 in _SHARES[split])
+
+
+def turns(
+    split: str, sizes: Mapping[str, int], wanted: Collection[str], families: Collection[str]
+) -> list[tuple[str, int]]:
+    """The family and index of each task. The wanted families, or all, take turns, so prefixes are even."""
+    if split not in sizes:
+        raise unknown("split", split, sizes)
+    for family in wanted:
+        if family not in families:
+            raise unknown("family", family, families)
+    chosen = [family for family in families if family in wanted or not wanted]
+    return [(family, index) for index in range(sizes[split]) for family in chosen]
 
 
 class Draw:
@@ -43,8 +58,12 @@ class Draw:
     def shuffled(self, items: Iterable[T]) -> list[T]:
         return sorted(items, key=lambda _: self._random())
 
+    def take(self, pool: list[T]) -> T:
+        """Remove one from the pool."""
+        return pool.pop(int(self._random() * len(pool)))
+
     def word(self) -> str:
-        return self._unused.pop(int(self._random() * len(self._unused)))
+        return self.take(self._unused)
 
     def words(self, count: int) -> list[str]:
         return [self.word() for _ in range(count)]

@@ -5,8 +5,7 @@ from functools import cache
 
 from harness_gym.benchmarks.files import basics, editing, projects, questions
 from harness_gym.benchmarks.files.chore import Chore
-from harness_gym.benchmarks.seeded import Draw
-from harness_gym.errors import unknown
+from harness_gym.benchmarks.seeded import Draw, turns
 from harness_gym.tasks import Task
 
 __all__ = ["FAMILIES", "load"]
@@ -35,13 +34,8 @@ _TASKS_PER_FAMILY = {"train": 400, "validation": 64, "test": 64}
 
 def load(split: str, families: tuple[str, ...] = ()) -> Sequence[Task]:
     """The tasks of these families, or of all. The families take turns, so every prefix is balanced."""
-    if split not in _TASKS_PER_FAMILY:
-        raise unknown("split", split, _TASKS_PER_FAMILY)
-    for family in families:
-        if family not in FAMILIES:
-            raise unknown("family", family, FAMILIES)
-    chosen = [family for family in FAMILIES if family in families or not families]
-    return [_task(family, split, index) for index in range(_TASKS_PER_FAMILY[split]) for family in chosen]
+    order = turns(split, _TASKS_PER_FAMILY, families, FAMILIES)
+    return [_task(family, split, index) for family, index in order]
 
 
 @cache
