@@ -1,0 +1,71 @@
+"""The `office` suite: generated errands over mail, a calendar, contacts, notes and a drive."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+from harness_gym.benchmarks.office import filing, mail, meetings, projects, questions
+from harness_gym.benchmarks.office.errand import Errand
+from harness_gym.benchmarks.office.scene import Scene
+from harness_gym.benchmarks.office.tools import TOOLS, Office
+from harness_gym.benchmarks.seeded import turns
+from harness_gym.tasks import Task
+
+__all__ = ["FAMILIES", "load"]
+
+FAMILIES: dict[str, Callable[[Scene], Errand]] = {
+    "send": mail.send,
+    "jot": filing.jot,
+    "book": meetings.book,
+    "slot": meetings.slot,
+    "who": questions.who,
+    "latest": questions.latest,
+    "share": mail.share,
+    "forward": mail.forward,
+    "cancel": meetings.cancel,
+    "reply": mail.reply,
+    "phone": filing.phone,
+    "log": filing.log,
+    "reschedule": meetings.reschedule,
+    "invite": meetings.invite,
+    "owed": questions.owed,
+    "merge": filing.merge,
+    "sweep": mail.sweep,
+    "tidy": filing.tidy,
+    "vet": mail.vet,
+    "rsvp": meetings.rsvp,
+    "chase": projects.chase,
+    "onboard": projects.onboard,
+    "absence": projects.absence,
+}
+
+_TASKS_PER_FAMILY = {"train": 128, "validation": 32, "test": 32}
+
+
+def load(split: str, families: tuple[str, ...] = ()) -> Sequence[Task]:
+    """The tasks of these families, or of all. The families take turns, so every prefix is balanced."""
+    order = turns(split, _TASKS_PER_FAMILY, families, FAMILIES)
+    return [_task(family, split, index) for family, index in order]
+
+
+@cache
+def _task(family: str, split: str, index: int) -> Task:
+    task_id = f"office/{family}/{split}-{index:04}"
+    errand = FAMILIES[family](Scene(split, seed=task_id))
+    return Task(
+        id=task_id,
+        instruction=errand.instruction,
+        follow_ups=errand.follow_ups,
+        state=partial(_office, family, split, task_id),
+        tools=TOOLS,
+        verify=errand.verify,
+        solution=errand.solution,
+        metadata={"family": family, "split": split},
+    )
+
+
+def _office(family: str, split: str, seed: str) -> Office:
+    """Drawn again for each episode, so that loading a task need not make or keep all of it."""
+    scene = Scene(split, seed)
+    FAMILIES[family](scene)
+    scene.add_clutter()
+    return Office(scene.records, today=scene.day(0))
