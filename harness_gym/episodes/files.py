@@ -26,6 +26,7 @@ SUFFIX = ".episode.json.gz"
 MAX_BYTES = 512 << 20
 
 _PLAIN_FIELDS = "task_id", "sample", "outcome", "error", "logs", "seconds"
+_MISSHAPEN = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 def episode_path(folder: Path, task_id: str, sample: int) -> Path:
@@ -66,7 +67,9 @@ def load_episodes(path: str | os.PathLike[str]) -> list[Episode]:
     if not path.is_dir():
         raise UsageError(f"There is no file or folder {path}. Pass the `out` of a rollout.")
     # Hidden files are copies' metadata, such as macOS leaves.
-    files = sorted(file for file in path.rglob(f"[!.]*{SUFFIX}"))
+    packed = set(path.rglob(f"[!.]*{SUFFIX}"))
+    unpacked = path.rglob(f"[!.]*{SUFFIX.removesuffix('.gz')}")
+    files = sorted(packed | {file for file in unpacked if file.with_name(f"{file.name}.gz") not in packed})
     return sorted(map(read_episode, files), key=lambda episode: (episode.task_id, episode.sample))
 
 
@@ -82,7 +85,7 @@ def read_episode(path: Path) -> Episode:
         )
     except UsageError:
         raise
-    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError, RecursionError) as error:
+    except (OSError, EOFError, zlib.error, *_MISSHAPEN) as error:
         raise UsageError(
             f"Cannot read the episode in {path} ({type(error).__name__}: {error}). "
             "Move the file away; a rollout into the same folder then plays that episode again."

@@ -11,7 +11,7 @@ import openai
 from harness_gym.console import plain
 from harness_gym.errors import InfraError, UsageError
 from harness_gym.messages import Observation, Reply, Usage, to_reply
-from harness_gym.policy.conversation import CONTEXT_OVERFLOW, well_formed
+from harness_gym.policy.conversation import CONTEXT_OVERFLOW, well_formed, with_json_arguments
 
 _RETRIES = 4
 _TIMEOUT = openai.Timeout(3600, connect=10)
@@ -34,10 +34,20 @@ class ApiPolicy:
         at_openai = (scheme, host) == ("https", "api.openai.com")
         if at_openai and not (api_key := api_key or os.environ.get("OPENAI_API_KEY")):
             raise UsageError("OpenAI needs a key. Set OPENAI_API_KEY, or pass api_key.")
+        api_key = (api_key or "").strip() or "none"
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise UsageError("The API key holds a character that no key has. Copy it again.")
         self.name = model
+        self.temperature = temperature
+        self.max_tokens = max_tokens
         self._host = host
         self._client = openai.OpenAI(
-            base_url=base_url, api_key=api_key or "none", max_retries=_RETRIES, timeout=_TIMEOUT
+            base_url=base_url,
+            api_key=api_key,
+            # Otherwise one in OPENAI_CUSTOM_HEADERS would replace the key, at any server.
+            default_headers={"Authorization": f"Bearer {api_key}"},
+            max_retries=_RETRIES,
+            timeout=_TIMEOUT,
         )
         if not at_openai:
             # The client has read these from the environment, and they too are meant for OpenAI alone.
@@ -47,7 +57,7 @@ class ApiPolicy:
         self._options: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
 
     def __call__(self, observation: Observation) -> Reply:
-        request = {"messages": observation["messages"], **self._options}
+        request = {"messages": [*map(with_json_arguments, observation["messages"])], **self._options}
         if observation["tools"]:
             request["tools"] = observation["tools"]
         try:
@@ -55,7 +65,8 @@ class ApiPolicy:
                 model=self.name, **well_formed(request)
             )
         except openai.APIConnectionError as error:
-            raise InfraError(f"The model's server at {self._host} does not answer: {error}") from None
+            cause = plain(str(error.__cause__ or error))
+            raise InfraError(f"The model's server at {self._host} does not answer: {cause}") from None
         except openai.APIStatusError as error:
             return self._refused(error.status_code, error.message)
         try:
@@ -70,7 +81,7 @@ class ApiPolicy:
 
     def _refused(self, status: int, message: str) -> Reply:
         said = f"{self._host} said: {plain(message[:500])}"
-        if status in (400, 413, 422) and _OVERFLOW.search(message):
+        if status == 413 or (status in (400, 422) and _OVERFLOW.search(message)):
             return to_reply(CONTEXT_OVERFLOW)
         if status in (408, 409, 429) or status >= 500:
             raise InfraError(f"The model's server still fails after {_RETRIES} retries. {said}")
@@ -95,6 +106,8 @@ def _scheme_and_host(base_url: str) -> tuple[str, str]:
 
 def _reply(completion: dict[str, Any]) -> Reply:
     choice, usage = completion["choices"][0], completion.get("usage") or {}
+    if choice.get("finish_reason") in ("error", "abort"):
+        raise InfraError(f"The model's server broke off its reply: {plain(str(choice)[:500])}")
     message = to_reply({"content": choice["message"].get("refusal"), **_filled(choice["message"])}).message
     counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
     return Reply(

@@ -60,8 +60,12 @@ class ChatFormat:
 
     def encode_reply(self, observation: Observation, action: Action) -> list[int]:
         """What the model would have to sample, after `encode(observation)`, to give a teacher's reply."""
-        prompt = self.encode(observation)
-        ids = self._after(prompt, [*observation["messages"], to_reply(action).message], observation["tools"])
+        messages, tools = observation["messages"], observation["tools"]
+        if messages and messages[-1]["role"] == "assistant":
+            # That turn would be joined to the reply, or be rendered differently once the reply follows it.
+            messages = [*messages, _say("user", "Go on.")]
+        prompt = self._render(messages, tools, prompt=True)
+        ids = self._after(prompt, [*messages, to_reply(action).message], tools)
         end = next((i for i, id in enumerate(ids) if id in self.stop_ids), None)
         return [*ids, self.stop_ids[0]] if end is None else ids[: end + 1]
 
@@ -88,6 +92,8 @@ class ChatFormat:
         if self.built_in:
             turns, tools = spell_out_tools(turns, tools, system_role=self._system_role), []
         turns, tools = self._without_control_keys(well_formed([turns, tools]))
+        for function in (made["function"] for turn in turns for made in turn.get("tool_calls", [])):
+            function["name"] = self._defused(function["name"])
         try:
             with self._lock:
                 ids: Any = self.tokenizer.apply_chat_template(
@@ -111,8 +117,10 @@ class ChatFormat:
             return value
         return {self._defused(key): self._without_control_keys(item) for key, item in value.items()}
 
-    def _defused(self, key: str) -> str:
-        return key if key.isidentifier() or not any(t in key for t in self._control) else "\u200b".join(key)
+    def _defused(self, name: str) -> str:
+        """In XML a ">" follows a name, and would complete a control token."""
+        safe = name.isidentifier() or not any(token in f"{name}>" for token in self._control)
+        return name if safe else "\u200b".join(name)
 
     def _after(self, prompt: list[int], messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
         """The ids of the last message that follow the prompt."""

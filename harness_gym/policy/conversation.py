@@ -39,6 +39,16 @@ def well_formed(value: Any) -> Any:
     return value
 
 
+def has_malformed_call(message: Message) -> bool:
+    return any(_parsed(call["function"]["arguments"]) is None for call in message.get("tool_calls", []))
+
+
+def with_json_arguments(message: Message) -> Message:
+    """Servers parse the arguments of earlier calls, and refuse a conversation with malformed ones."""
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": [_with_json_arguments(call) for call in calls]} if calls else message
+
+
 def to_turns(messages: Sequence[Message]) -> list[Turn]:
     """Content as a string, arguments as a dict, and at most one system message, which comes first."""
     turns: list[Turn] = []
@@ -93,14 +103,22 @@ def _text(message: Message) -> str:
     )
 
 
-def _with_parsed_arguments(call: ToolCall) -> dict[str, Any]:
-    given = call["function"]["arguments"]
+def _parsed(given: object) -> dict[str, Any] | None:
     try:
         arguments = json.loads(given or "{}") if isinstance(given, str) else given
     except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict) or not _shallow(arguments, _DEEPEST_ARGUMENTS):
-        arguments = {"unparsed": given}
+        return None
+    return arguments if isinstance(arguments, dict) and _shallow(arguments, _DEEPEST_ARGUMENTS) else None
+
+
+def _with_json_arguments(call: ToolCall) -> ToolCall:
+    given = call["function"]["arguments"]
+    text = json.dumps({"unparsed": given}) if _parsed(given) is None else given or "{}"
+    return {**call, "function": {**call["function"], "arguments": text}}
+
+
+def _with_parsed_arguments(call: ToolCall) -> dict[str, Any]:
+    arguments = _parsed(_with_json_arguments(call)["function"]["arguments"])
     return {**call, "function": {"name": call["function"]["name"], "arguments": arguments}}
 
 

@@ -15,7 +15,7 @@ from harness_gym.console import console, plain
 from harness_gym.errors import HarnessGymError, SetupError, UsageError, unknown
 from harness_gym.policy import attention
 from harness_gym.policy.chat_format import ChatFormat
-from harness_gym.policy.model import Model
+from harness_gym.policy.model import Model, saved_version
 
 # Packing any other type could be wrong without a sign, so each of these is tested against plain passes.
 PACKED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
@@ -33,6 +33,7 @@ def load_model(
         raise unknown("dtype", dtype, _DTYPES)
     source = _located(name)
     with _explained(name):
+        version = saved_version(Path(source))
         saved: Any = PeftConfig.from_pretrained(source) if find_adapter_config_file(source) else None
         base = saved.base_model_name_or_path if saved else source
         invocation = getattr(saved, "alora_invocation_tokens", None)
@@ -73,7 +74,7 @@ def load_model(
     declared = network.generation_config.eos_token_id
     declared = [declared] if isinstance(declared, int) else declared or []
     format.stop_ids = list(dict.fromkeys([*format.stop_ids, *declared]))
-    return Model(name, network, adapter, invocation, format)
+    return Model(name, network, adapter, invocation, format, version)
 
 
 def _safe_to_pack(config: Any) -> bool:

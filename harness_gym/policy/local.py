@@ -29,7 +29,7 @@ class LocalPolicy:
 
     @property
     def version(self) -> int:
-        """How many optimiser steps the weights have taken since they were loaded."""
+        """How many optimiser steps the weights have taken, counting those before they were saved."""
         return self.model.version
 
     def __call__(self, observation: Observation) -> Reply:

@@ -1,6 +1,7 @@
 """A language model with its adapter, as the sampler and the trainer run it."""
 
 import copy
+import json
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -20,8 +21,12 @@ from torch import Tensor
 from harness_gym.errors import UsageError
 from harness_gym.policy import attention
 from harness_gym.policy.chat_format import ChatFormat
+from harness_gym.storage import check_header, header
 
 Ids: TypeAlias = NDArray[np.int32]
+
+_RECORD = "harness_gym.json"
+_RECORD_VERSION = 1
 
 
 @dataclass(eq=False, repr=False)
@@ -123,6 +128,8 @@ class Model:
             shutil.rmtree(partial, ignore_errors=True)
 
     def _write(self, folder: Path) -> None:
+        record = {**header("model", _RECORD_VERSION), "policy_version": self.version}
+        (folder / _RECORD).write_text(json.dumps(record))
         self.format.tokenizer.save_pretrained(folder)
         if self.adapter is None:
             self.network.save_pretrained(folder)
@@ -132,3 +139,12 @@ class Model:
         config: Any = copy.copy(self.adapter.peft_config["default"])
         config.alora_invocation_tokens, config.inference_mode = self.invocation, True
         config.save_pretrained(folder)
+
+
+def saved_version(folder: Path) -> int:
+    """A model that is trained further and saved to the same folder must not pass for the one before."""
+    if not (path := folder / _RECORD).exists():
+        return 0
+    record = json.loads(path.read_bytes())
+    check_header(record, "model", _RECORD_VERSION, path)
+    return int(record["policy_version"])

@@ -26,6 +26,7 @@ class Sampler:
         self._queue_lock = threading.Lock()
         self._waiting: deque[Request] = deque()
         self._thread: threading.Thread | None = None
+        self._pauses = 0
         self._exiting = False
 
     def sample(self, request: Request) -> Tokens:
@@ -40,8 +41,14 @@ class Sampler:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Wait for the replies under way, and hold back new ones."""
-        with self._model_lock:
-            yield
+        with self._queue_lock:
+            self._pauses += 1
+        try:
+            with self._model_lock:
+                yield
+        finally:
+            with self._queue_lock:
+                self._pauses -= 1
 
     def _work(self) -> None:
         while True:
@@ -56,9 +63,9 @@ class Sampler:
     def _serve(self) -> None:
         started: list[Request] = []
         try:
-            while (self._waiting or len(self.decoder)) and not self._exiting:
+            while (may_start := self._waiting and not self._pauses) or len(self.decoder):
                 # Prompts go first, so that each step of decoding serves as many replies as it can.
-                if self._waiting and len(self.decoder) < _MAX_BATCH:
+                if may_start and len(self.decoder) < _MAX_BATCH:
                     started = [request for request in started if not request.result.done()]
                     started.append(self._waiting.popleft())
                     self.decoder.start(started[-1])
@@ -73,7 +80,17 @@ class Sampler:
                     request.result.set_exception(error)
 
     def _stop(self) -> None:
-        """A thread that is inside torch when the interpreter ends aborts the process."""
+        """A thread that is inside torch when the interpreter ends aborts the process.
+
+        A long prompt or reply can take minutes, so the thread is ended at the next layer that it enters.
+        """
         self._exiting = True
         if thread := self._thread:
+
+            def leave(*_: object) -> None:
+                if threading.current_thread() is thread:
+                    raise SystemExit
+
+            for module in self.decoder.model.network.modules():
+                module.register_forward_pre_hook(leave)
             thread.join()

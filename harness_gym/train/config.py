@@ -109,7 +109,7 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         if not isinstance(values, dict):
             raise UsageError(f"Cannot set {name!r}, since {table!r} is not a table.")
     try:
-        values[key] = text if isinstance(values.get(key), str) and text[:1] not in "\"'" else _value(text)
+        values[key] = text if isinstance(values.get(key), str) and text[:1] not in "\"'[" else _value(text)
     except (ValueError, RecursionError):
         values[key] = text
 

@@ -24,6 +24,7 @@ from harness_gym.train.settings import PPOSettings, whole_number
 
 # How far rounding alone may move a log-probability, on average.
 _ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_STEP_METRICS = "policy_loss", "value_loss", "kl"
 
 
 @dataclass
@@ -97,6 +98,8 @@ class PPO:
 
     def _update(self, episodes: Sequence[Episode]) -> dict[str, float]:
         trajectories = [trajectory for episode in episodes if (trajectory := self._turns(episode)).calls]
+        if not trajectories and self._history:
+            return dict.fromkeys([*_STEP_METRICS, "logprob_gap"], 0.0)
         if not trajectories:
             raise UsageError(
                 "The first prompt of every episode fills the model's context. Use another model."
@@ -113,7 +116,7 @@ class PPO:
                     steps.append(self._step(minibatch))
                     advance(len(minibatch))
         means = torch.stack(steps).mean(0).tolist()
-        return {**dict(zip(("policy_loss", "value_loss", "kl"), means, strict=True)), "logprob_gap": gap}
+        return {**dict(zip(_STEP_METRICS, means, strict=True)), "logprob_gap": gap}
 
     def _turns(self, episode: Episode) -> _Trajectory:
         """A call that overflowed has no tokens, so its reward goes to a neighbour."""

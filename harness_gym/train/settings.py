@@ -31,7 +31,7 @@ class Settings(BaseModel):
         except ValidationError as error:
             # A mistyped key explains a missing one, so it goes first.
             problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        *tables, key = map(str, problem["loc"])
+        *tables, key = map(str, problem["loc"][:2])  # Anything deeper names a member of a union.
         name = plain(".".join([*tables, key]))
         if problem["type"] == "extra_forbidden":
             raise unknown("setting", name, [".".join([*tables, known]) for known in cls._keys(tables)])

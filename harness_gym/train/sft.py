@@ -13,6 +13,7 @@ from harness_gym.console import console, progress
 from harness_gym.episodes.episode import Episode
 from harness_gym.errors import UsageError
 from harness_gym.messages import Tokens
+from harness_gym.policy.conversation import has_malformed_call
 from harness_gym.policy.local import LocalPolicy
 from harness_gym.train.actor import Actor
 from harness_gym.train.checkpoints import Checkpoints
@@ -95,13 +96,13 @@ class SFT:
                 reply = np.array(model.format.encode_reply(call.observation, call.reply), np.int32)
                 tokens = Tokens(prompt, reply, np.zeros(len(reply), np.float32))
                 fits = len(prompt) + len(reply) <= model.context_window
-                if fits and call.reply.finish_reason == "stop":
+                if fits and call.reply.finish_reason == "stop" and not has_malformed_call(call.reply.message):
                     calls.append(tokens)
                 else:
                     left_out += 1
             if calls:
                 encoded.append(calls)
-        why = "cut off or longer than the model's context"
+        why = "cut off, malformed or longer than the model's context"
         if not encoded:
             raise UsageError(f"None of the {len(given)} episodes can be learned: they are invalid, {why}.")
         if left_out:

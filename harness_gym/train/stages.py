@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import random
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import gymnasium
 
 from harness_gym import train
 from harness_gym.console import console
-from harness_gym.episodes.episode import Episode
+from harness_gym.episodes import Episode, load_episodes
 from harness_gym.errors import InfraError, UsageError, require_extra, unknown
 from harness_gym.policy import load_policy
 from harness_gym.pool import Pool
@@ -78,6 +79,10 @@ def run(config: Config) -> list[Score]:
 
         scores = [score("at the start")]
         if config.sft:
+            if (out / "sft/checkpoint.pt").exists() and (out / "teacher").exists():
+                # To play an invalid episode again would change the lessons of an SFT that has begun.
+                valid = {episode.task_id for episode in load_episodes(out / "teacher") if episode.valid}
+                lessons = [task for task in lessons if task.id in valid] or lessons
             taught = [
                 e for e in play("solution", lessons, "teacher", "Playing solutions") if e.verdict.success
             ]
@@ -87,14 +92,24 @@ def run(config: Config) -> list[Score]:
                 )
             console.print(f"SFT on {len(taught)} solved episodes")
             settings = config.sft.model_dump(exclude={"episodes", "epochs"})
+            _drop_stale_scores(out, "sft", policy.version)
             train.SFT(policy, taught, out=out / "sft", seed=seed, **settings).learn(config.sft.epochs)
             scores.append(score("after SFT"))
         if config.ppo:
             settings = config.ppo.model_dump(exclude={"episodes"})
+            _drop_stale_scores(out, "ppo", policy.version)
             train.PPO(policy, pool, out=out / "ppo", seed=seed, **settings).learn(config.ppo.episodes)
             scores.append(score("after PPO"))
         policy.save(out / "model")
     return scores
+
+
+def _drop_stale_scores(out: Path, stage: str, version: int) -> None:
+    """If a stage's checkpoint was deleted, the scores of later versions are of weights that are gone."""
+    if not (out / stage / "checkpoint.pt").exists():
+        for folder in (out / "scores").iterdir():
+            if folder.name.isdecimal() and int(folder.name) > version:
+                shutil.rmtree(folder)
 
 
 def _some(tasks: Sequence[Task], count: int | None, seed: int, setting: str) -> list[Task]:

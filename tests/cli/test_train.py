@@ -6,6 +6,7 @@ import pytest
 
 import harness_gym as hg
 from harness_gym.cli.train import train
+from harness_gym.envs.env import HarnessEnv
 from harness_gym.errors import UsageError
 from harness_gym.train.actor import Actor
 from harness_gym.train.config import load_config
@@ -80,6 +81,32 @@ def test_a_run_that_is_interrupted_resumes_and_prints_its_table(config, capsys, 
         train(config, ["sft.epochs=2"])
 
 
+def test_a_run_resumes_though_a_teachers_episode_was_invalid(config, monkeypatch):
+    tiny.make_model("base")
+    step, broken = HarnessEnv.step, []
+
+    def broken_once(self, action):
+        if Path("run/teacher").exists() and not broken:
+            broken.append(action)
+            raise hg.InfraError("the disk is gone")
+        return step(self, action)
+
+    monkeypatch.setattr(HarnessEnv, "step", broken_once)
+    train(config, ["env.num_envs=1", "ppo.episodes=2"])
+    train(config)
+    assert sorted(episode.valid for episode in hg.load_episodes("run/teacher")) == [False, True]
+
+
+def test_a_stage_that_is_trained_anew_is_scored_anew(config):
+    tiny.make_model("base")
+    train(config)
+    Path("run/ppo/checkpoint.pt").unlink()
+    before = {version: hg.load_episodes(f"run/scores/{version}") for version in (0, 1, 3)}
+    train(config, ["ppo.learning_rate=0.1"])
+    kept = [version for version in before if hg.load_episodes(f"run/scores/{version}") == before[version]]
+    assert kept == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -92,6 +119,7 @@ def test_a_run_that_is_interrupted_resumes_and_prints_its_table(config, capsys, 
         ("out.x=1", "not a table"),
         ("ppo.episodes", "looks like"),
         ("env.id=React-v0", "Did you mean 'ReAct-v0'"),
+        ("env.id=[]", r"'env\.id' is \[\]"),
         ("tasks.train=flies", "Did you mean 'files'"),
         ("tasks.test_count=1000000", "Lower it"),
         ("out=train.toml", "as a folder"),
@@ -117,6 +145,7 @@ def test_overrides_are_toml_or_else_text(config):
     )
     assert (loaded.out, loaded.ppo.learning_rate) == ("2024", 1e-4)
     assert (loaded.env.profile, loaded.env.config) == ("lean", {"a": {"b": [1]}})
+    assert load_config(config, ['env.id=["A-v0", "B-v0"]']).env.ids == ["A-v0", "B-v0"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -71,12 +71,23 @@ def test_an_unpacked_and_resaved_file_opens(tmp_path):
     assert hg.load_episodes(tmp_path / "edited.json") == [episode]
 
 
+def test_unpacked_files_in_a_folder_count_once(tmp_path):
+    episodes = [random_episode(seed) for seed in (1, 2)]
+    paths = [save_episode(episode, tmp_path) for episode in episodes]
+    for path in paths:
+        path.with_suffix("").write_bytes(gzip.decompress(path.read_bytes()))
+    paths[0].unlink()
+    assert hg.load_episodes(tmp_path) == episodes
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda data: data[:-30], "Cannot read the episode"),
         (lambda data: b"", "Cannot read the episode"),
         (lambda data: b"[" * 10**6, "Cannot read the episode"),
+        (lambda data: gzip.decompress(data).replace(b'{"a": true, "b": false}', b"null"), "Cannot read"),
+        (lambda data: gzip.decompress(data).replace(b'"sampled": [', b'"sampled": [9999999999,'), "Cannot"),
         (lambda data: b"{}", "not a harness-gym episode"),
         (lambda data: gzip.decompress(data).replace(b'"version": 1', b'"version": 2'), "Upgrade harness-gym"),
         (lambda data: gzip.compress(b" " * 2**22), "more than 2 MiB"),

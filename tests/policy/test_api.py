@@ -9,6 +9,7 @@ import pytest
 
 import harness_gym as hg
 from harness_gym.errors import SetupError, UsageError
+from harness_gym.messages import tool_call
 
 ASKED = {"messages": [{"role": "user", "content": "hi"}], "tools": []}
 
@@ -69,6 +70,7 @@ def test_it_sends_no_empty_tools_and_no_lone_surrogates(server):
 def test_openais_key_goes_to_no_other_server(server, monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
         monkeypatch.setenv(name, "made-up-secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer made-up-secret")
     hg.load_policy("m", base_url=server.url)(ASKED)
     hg.load_policy("m", base_url=server.url, api_key="given")(ASKED)
     assert not any("made-up-secret" in str(headers) for headers, _ in server.requests)
@@ -102,7 +104,7 @@ def test_a_server_that_is_down(monkeypatch):
     monkeypatch.setattr("harness_gym.policy.api._RETRIES", 0)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with pytest.raises(hg.InfraError, match="does not answer"):
+        with pytest.raises(hg.InfraError, match=r"does not answer.*refused"):
             hg.load_policy("m", base_url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1")(ASKED)
 
 
@@ -136,3 +138,32 @@ hg.ChatFormat, hg.load_policy("m", base_url={server.url!r})({ASKED})
 assert not {{"torch", "transformers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("finish_reason", ["error", "abort"])
+def test_a_reply_that_the_server_broke_off_is_not_scored(server, finish_reason):
+    server.answers = [completion({"content": "I will"}, finish_reason)]
+    with pytest.raises(hg.InfraError, match="broke off"):
+        hg.load_policy("m", base_url=server.url)(ASKED)
+
+
+def test_malformed_arguments_go_back_as_json_since_servers_parse_them(server):
+    calls = [tool_call("read", arguments) for arguments in ('{"a":  1}', '{"a": ', "")]
+    asked = {"messages": [{"role": "assistant", "content": None, "tool_calls": calls}], "tools": []}
+    hg.load_policy("m", base_url=server.url)(asked)
+    sent = [call["function"]["arguments"] for call in server.requests[0][1]["messages"][0]["tool_calls"]]
+    assert sent == ['{"a":  1}', json.dumps({"unparsed": '{"a": '}), "{}"]
+    assert calls[1]["function"]["arguments"] == '{"a": '
+
+
+def test_a_key_as_it_is_read_from_a_file_or_pasted(server):
+    hg.load_policy("m", base_url=server.url, api_key="made-up\n")(ASKED)
+    assert server.requests[0][0]["Authorization"] == "Bearer made-up"
+    with pytest.raises(UsageError, match="key holds") as error:
+        hg.load_policy("m", base_url=server.url, api_key="\u201cmade-up\u201d")(ASKED)
+    assert "made-up" not in str(error.value)
+
+
+def test_a_request_too_big_for_the_server_is_a_full_context(server):
+    server.answers = [(413, b"<html>Request Entity Too Large</html>")]
+    assert hg.load_policy("m", base_url=server.url)(ASKED).finish_reason == "context_overflow"

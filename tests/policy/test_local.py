@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -167,6 +168,7 @@ def test_a_saved_policy_loads_from_anywhere(llama, tmp_path, monkeypatch, option
     monkeypatch.chdir(tmp_path)
     again = hg.load_policy("saved", max_tokens=8, device="cpu")
     assert again(ask("Write a.")).tokens == policy(ask("Write a.")).tokens
+    assert again.version == policy.version == bool(options)
 
 
 def test_a_failure_reaches_every_caller_and_the_next_call_works(llama):
@@ -176,22 +178,47 @@ def test_a_failure_reaches_every_caller_and_the_next_call_works(llama):
         head.register_forward_hook(lambda _, __, logits: logits * torch.nan),
         ThreadPoolExecutor(4) as threads,
     ):
-        errors = [threads.submit(policy, ask(str(i))).exception() for i in range(4)]
+        calls = [threads.submit(policy, ask(str(i))) for i in range(4)]
+        errors = [call.exception() for call in calls]
     assert all("not finite" in str(error) for error in errors)
     assert policy(ask("again")).tokens is not None
 
 
-def test_the_process_ends_cleanly_in_mid_reply(llama):
+def test_saving_does_not_wait_for_callers_that_keep_coming(llama, tmp_path):
+    policy, saved, asked = tiny.load(llama), threading.Event(), threading.Event()
+    policy.model.format.stop_ids = [-1]
+
+    def keep_asking(length):
+        twin = policy.greedy()
+        twin.max_tokens = length
+        while not saved.is_set():
+            twin(ask("hi"))
+            asked.set()
+
+    with ThreadPoolExecutor(9) as threads:
+        callers = [threads.submit(keep_asking, length) for length in (23, 29, 31, 37, 41, 43, 47, 53)]
+        try:
+            asked.wait()
+            threads.submit(policy.save, tmp_path).result(timeout=20)
+        finally:
+            saved.set()
+    assert not any(caller.exception() for caller in callers)
+
+
+@pytest.mark.parametrize("kind", ["llama", "sliding_window"])
+def test_the_process_ends_cleanly_and_at_once_in_mid_reply(tmp_path, kind):
     script = f"""
 import threading, time, harness_gym as hg
-policy = hg.load_policy({str(llama)!r}, max_tokens=8000, device="cpu")
+policy = hg.load_policy({str(tiny.make_model(tmp_path, kind))!r}, max_tokens=8000, device="cpu")
 policy.model.format.stop_ids = [-1]
+policy.model.network.register_forward_hook(lambda *_: time.sleep(0.1))
 asked = {{"messages": [{{"role": "user", "content": "hi"}}], "tools": []}}
 threading.Thread(target=policy, args=[asked], daemon=True).start()
 time.sleep(0.3)
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 
 import harness_gym as hg
 from harness_gym.errors import UsageError
+from harness_gym.messages import tool_call
 from harness_gym.policy.local import LocalPolicy
 from harness_gym.train.actor import Actor
 from tests.policy import tiny
@@ -91,6 +92,13 @@ def test_sft_refuses_what_it_cannot_learn(base, taught):
         hg.train.SFT(new_policy(base), "runs/teacher")
 
 
+def test_sft_does_not_imitate_a_malformed_call(base, taught):
+    message = {"role": "assistant", "content": None, "tool_calls": [tool_call("bash", '{"command": ')]}
+    malformed = replace(taught[0].calls[0], reply=hg.Reply(message))
+    with pytest.raises(UsageError, match="malformed"):
+        hg.train.SFT(new_policy(base), [replace(taught[0], calls=(malformed,))])
+
+
 @pytest.mark.parametrize("rewarded", ["y", "n"])
 def test_ppo_learns_which_of_two_answers_is_rewarded(base, pool, rewarded):
     task = hg.Task(id="guess", instruction="Guess.", verify=lambda end: end.answer == rewarded)
@@ -168,6 +176,16 @@ def test_the_reward_after_a_full_context_goes_to_the_last_sampled_turn(base, poo
     overflow = replace(sampled, reply=hg.Reply(sampled.reply.message, "context_overflow"), reward=1.0)
     turns = hg.train.PPO(policy, pool)._turns(replace(episode, calls=(sampled, overflow)))
     assert (turns.calls, turns.rewards) == ([sampled.reply.tokens], [1.25])
+
+
+def test_ppo_goes_past_a_task_that_fills_the_context(base):
+    huge = replace(TASKS[0], id="huge", instruction="Say " * 2500)
+    with closing(gym.make("ReAct-v0", tasks=[TASKS[1], huge])) as env:
+        policy = new_policy(base)
+        assert len(hg.train.PPO(policy, env, batch_size=1).learn(3)) == 3
+    assert policy.version == 2
+    with closing(gym.make("ReAct-v0", tasks=huge)) as env, pytest.raises(UsageError, match="fills"):
+        hg.train.PPO(policy, env).learn(1)
 
 
 def test_mistakes_are_named(base, pool):
