@@ -14,6 +14,7 @@ from harness_gym.envs.harness import ContextFullError, Harness, HarnessExitError
 from harness_gym.errors import HarnessGymError, InfraError, UsageError
 from harness_gym.messages import Reply
 from harness_gym.sandbox import Sandbox, SandboxLostError
+from harness_gym.sandbox.container import to_container
 from harness_gym.tasks import Task
 from harness_gym.tasks.grading import Grade
 from harness_gym.tasks.toolbox import Hook, Toolbox, ToolResult
@@ -115,7 +116,10 @@ class Attempt:
     async def _run(self) -> None:
         task, harness = self.task, self.harness
         self.sandbox = await harness.backend.start(
-            workdir=task.workdir, network=task.network, runtimes=harness.mounted
+            container=to_container(task.image) if task.image else None,
+            workdir=task.workdir,
+            network=task.network,
+            runtimes=harness.mounted,
         )
         await self._set_up(self.sandbox)
         session = Session(
@@ -134,7 +138,7 @@ class Attempt:
         task = self.task
         try:
             for path, content in task.files.items():
-                await sandbox.write(posixpath.join(task.workdir, path), content)
+                await sandbox.write(posixpath.join(sandbox.workdir, path), content)
         except OSError as error:
             raise UsageError(f"Task {task.id!r}: its files cannot be written: {error}") from None
         if task.setup:

@@ -35,7 +35,7 @@ class Command:
 
     async def run(self, sandbox: Sandbox, log: Log, max_output: int | None = MAX_OUTPUT_BYTES) -> int:
         for path, content in self.files.items():
-            await sandbox.write(posixpath.join(HOME, path), content)
+            await sandbox.write(posixpath.join(sandbox.home, path), content)
         stdin = self.stdin.encode(errors="replace")
         return await sandbox.stream(self.argv, log.write, env=self.env, stdin=stdin, max_output=max_output)
 
@@ -51,6 +51,7 @@ class Job:
     keeps_history: bool
     """Whether a follow-up may come, for which the program is started again."""
     resumes: bool = False
+    home: str = HOME
 
 
 class CommandHarness(Harness):
@@ -82,7 +83,8 @@ class CommandHarness(Harness):
                 )
             url = await servers.enter_async_context(proxy.serve(session.sandbox, routes))
             mcp_url = f"{url}/mcp" if serves_mcp else None
-            job = Job("", session.sandbox.workdir, f"{url}/v1", mcp_url, bool(session.follow_up))
+            sandbox = session.sandbox
+            job = Job("", sandbox.workdir, f"{url}/v1", mcp_url, bool(session.follow_up), home=sandbox.home)
             await session.launch(lambda: self._converse(session, job), self.boot_turn())
 
     async def _converse(self, session: Session, job: Job) -> None:

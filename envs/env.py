@@ -22,7 +22,7 @@ from harness_gym.envs.attempt import Attempt, Ending, PendingCall, UsersTurn
 from harness_gym.envs.harness import Harness
 from harness_gym.errors import InfraError, UsageError, unknown
 from harness_gym.messages import Action, Message, Observation, Reply, to_reply
-from harness_gym.sandbox import LocalSandbox, SandboxLostError, to_backend
+from harness_gym.sandbox import Backend, SandboxLostError, to_backend
 from harness_gym.spaces import ActionSpace, ObservationSpace
 from harness_gym.tasks import End, Task, TaskSource, load_tasks
 from harness_gym.tasks.grading import Extra, Grade, follow_up, grade
@@ -42,7 +42,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
 
     Args:
         tasks: Anything that `hg.load_tasks` takes. `reset` draws one at random.
-        sandbox: "auto", "local", or an `hg.LocalSandbox`.
+        sandbox: "auto", "local", "docker", an `hg.LocalSandbox` or an `hg.DockerSandbox`.
         max_steps: Model calls in an episode.
         time_limit: Seconds that the harness and its tools may take in an episode. The policy's time is free.
         profile: "lean" trims the harness through its own settings; "stock" leaves it as it comes.
@@ -58,7 +58,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         self,
         *,
         tasks: TaskSource = "files",
-        sandbox: str | LocalSandbox = "auto",
+        sandbox: str | Backend = "auto",
         max_steps: int = 50,
         time_limit: float = 600,
         profile: str = "lean",
@@ -264,8 +264,10 @@ class HarnessEnv(gym.Env[Observation, Action]):
         return self._last_step()
 
     def _grade(self, ending: Ending) -> tuple[Ending, Grade]:
-        if ending.outcome in ("infra_error", "sandbox_lost"):
+        if ending.outcome == "infra_error":
             return ending, Grade(FAILED)
+        if ending.outcome == "sandbox_lost":
+            return self._blame(ending), Grade(FAILED)
         sandbox = self._started.sandbox
         assert sandbox
         try:
@@ -274,8 +276,16 @@ class HarnessEnv(gym.Env[Observation, Action]):
         except InfraError as error:
             return Ending("infra_error", str(error)), Grade(FAILED)
         except SandboxLostError as error:
-            return Ending("sandbox_lost", str(error)), Grade(FAILED)
+            return self._blame(Ending("sandbox_lost", str(error))), Grade(FAILED)
         return ending, result
+
+    def _blame(self, loss: Ending) -> Ending:
+        assert self._started.sandbox
+        try:
+            background.run(self._started.sandbox.check_outside())
+        except InfraError as error:
+            return Ending("infra_error", str(error))
+        return loss
 
     def _last_step(self) -> StepResult:
         assert self._ending

@@ -30,11 +30,12 @@ def origin_of(env: gym.Env[Any, Any], task: Task, policy: object) -> Origin:
         env = env.env
     name = getattr(policy, "name", None) or getattr(policy, "__qualname__", type(policy).__qualname__)
     shaping = ",".join(name for name in reversed(wrappers) if name not in _CHANGE_NOTHING)
+    sampling = {key: getattr(policy, key) for key in ("temperature", "max_tokens") if hasattr(policy, key)}
     return Origin(
         harness=core.harness.name,
         harness_version=core.harness.version,
         profile=core.harness.profile,
-        settings={**core.settings, "wrappers": shaping},
+        settings={**core.settings, "wrappers": shaping, **sampling},
         task_hash=task_hash(task),
         policy=policy if isinstance(policy, str) else str(name),
         policy_version=getattr(policy, "version", None),

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from harness_gym.policy import ChatFormat, load_policy
     from harness_gym.pool import Pool
     from harness_gym.rollouts import rollout
-    from harness_gym.sandbox import LocalSandbox
+    from harness_gym.sandbox import DockerSandbox, LocalSandbox
     from harness_gym.tasks import Answer, Read, Run, Task, Use, Write, load_tasks
     from harness_gym.verdict import Verdict
 
@@ -26,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "ChatFormat",
+    "DockerSandbox",
     "Episode",
     "HarnessGymError",
     "InfraError",
@@ -58,7 +59,7 @@ _NAMES_BY_MODULE = {
     "policy": ["ChatFormat", "load_policy"],
     "pool": ["Pool"],
     "rollouts": ["rollout"],
-    "sandbox": ["LocalSandbox"],
+    "sandbox": ["DockerSandbox", "LocalSandbox"],
     "tasks": ["Answer", "Read", "Run", "Task", "Use", "Write", "load_tasks"],
     "verdict": ["Verdict"],
 }

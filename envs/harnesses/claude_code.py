@@ -36,6 +36,7 @@ class ClaudeCode(CommandHarness):
             "ANTHROPIC_BASE_URL": job.base_url.removesuffix("/v1"),
             "ANTHROPIC_API_KEY": API_KEY,
             "API_TIMEOUT_MS": str(PATIENCE_SECONDS * 1000),
+            "IS_SANDBOX": "1",  # Or it refuses to skip its prompts as root.
             "API_FORCE_IDLE_TIMEOUT": "0",
             "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(self.context_window),
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",

@@ -9,7 +9,6 @@ from harness_gym.envs.env import HarnessEnv
 from harness_gym.envs.harness import merge
 from harness_gym.messages import Message, call
 from harness_gym.proxy import SERVER_NAME
-from harness_gym.sandbox import HOME
 from harness_gym.sandbox.crates import CrateRuntime
 from harness_gym.tasks import Read, Run, Write
 
@@ -20,11 +19,16 @@ ZEROCLAW = CrateRuntime(
     features="agent-runtime",
 )
 
-_FOLDER = f"{HOME}/.zeroclaw"
 _NO_LIMIT = 1_000_000
 _LEAN = {
     "agents": {"gym": {"memory": {"backend": "none"}}},
-    "risk_profiles": {"gym": {"allowed_tools": ["shell", "file_read", "file_write", "file_edit"]}},
+    "risk_profiles": {
+        "gym": {
+            "allowed_tools": ["shell", "file_read", "file_write", "file_edit"],
+            "workspace_only": False,
+            "forbidden_paths": [],
+        }
+    },
 }
 
 
@@ -39,13 +43,14 @@ class ZeroClaw(CommandHarness):
 
     def command(self, job: Job) -> Command:
         config = merge(merge(self._unattended(job), _LEAN if self.profile == "lean" else {}), self.config)
-        files = {f"{_FOLDER}/config.toml": tomli_w.dumps(config)}
-        argv = [ZEROCLAW.command, "--config-dir", _FOLDER, "agent", "--agent", "gym"]
+        folder = f"{job.home}/.zeroclaw"
+        files = {f"{folder}/config.toml": tomli_w.dumps(config)}
+        argv = [ZEROCLAW.command, "--config-dir", folder, "agent", "--agent", "gym"]
         if not job.keeps_history:
             return Command([*argv, f"--message={job.instruction}"], files=files)
         # Only its interactive mode keeps a history, and there each line is a message.
         line = " ".join(job.instruction.splitlines())
-        return Command([*argv, "--session-state-file", f"{_FOLDER}/session.json"], files=files, stdin=line)
+        return Command([*argv, "--session-state-file", f"{folder}/session.json"], files=files, stdin=line)
 
     def _unattended(self, job: Job) -> dict[str, Any]:
         provider = {

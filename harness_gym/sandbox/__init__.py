@@ -1,16 +1,22 @@
 """Sandboxes: the only place where a policy's output runs."""
 
-from harness_gym.errors import unknown
+from harness_gym.sandbox.choosing import AutoSandbox, to_backend
+from harness_gym.sandbox.container import Container
+from harness_gym.sandbox.docker import DockerSandbox
 from harness_gym.sandbox.link import SandboxLostError
 from harness_gym.sandbox.local import LocalSandbox
-from harness_gym.sandbox.sandbox import HOME, Backend, Result, Sandbox
+from harness_gym.sandbox.sandbox import HOME, WORKDIR, Backend, Result, Sandbox
 
-__all__ = ["HOME", "Backend", "LocalSandbox", "Result", "Sandbox", "SandboxLostError", "to_backend"]
-
-
-def to_backend(sandbox: str | LocalSandbox) -> Backend:
-    if isinstance(sandbox, LocalSandbox):
-        return sandbox
-    if sandbox in ("auto", "local"):
-        return LocalSandbox()
-    raise unknown("sandbox", sandbox, ["auto", "local"])
+__all__ = [
+    "HOME",
+    "WORKDIR",
+    "AutoSandbox",
+    "Backend",
+    "Container",
+    "DockerSandbox",
+    "LocalSandbox",
+    "Result",
+    "Sandbox",
+    "SandboxLostError",
+    "to_backend",
+]

@@ -57,8 +57,8 @@ def take_frames(buffer: bytearray) -> list[tuple[int, int, bytes]]:
 
 
 class Guest:
-    def __init__(self, stream: socket.socket, limits: dict[str, int]) -> None:
-        self.stream, self.limits, self.received = stream, limits, bytearray()
+    def __init__(self, incoming: int, outgoing: int, limits: dict[str, int]) -> None:
+        self.incoming, self.outgoing, self.limits, self.received = incoming, outgoing, limits, bytearray()
         self.poller = select.poll()
         self.handlers: dict[int, Callable[[], None]] = {}
         self.processes: dict[int, Process] = {}
@@ -70,7 +70,7 @@ class Guest:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self.watch(woken, lambda: self.reap(woken))
-        self.watch(self.stream.fileno(), self.receive)
+        self.watch(self.incoming, self.receive)
         while True:
             for fd, _ in self.poller.poll():
                 with suppress(BlockingIOError):
@@ -86,10 +86,12 @@ class Guest:
             self.poller.unregister(fd)
 
     def send(self, kind: int, channel: int, payload: bytes) -> None:
-        self.stream.sendall(HEADER.pack(kind, channel, len(payload)) + payload)
+        frame = memoryview(HEADER.pack(kind, channel, len(payload)) + payload)
+        while frame:
+            frame = frame[os.write(self.outgoing, frame) :]
 
     def receive(self) -> None:
-        data = self.stream.recv(CHUNK_BYTES)
+        data = os.read(self.incoming, CHUNK_BYTES)
         if not data:
             os._exit(0)  # The kernel then kills all that is left in the sandbox.
         self.received += data
@@ -108,7 +110,7 @@ class Guest:
                 case "run":
                     self.processes[channel] = Process(self, channel, body, **request)
                 case "connect":
-                    address = "127.0.0.1", request["port"]
+                    address = request.get("host", "127.0.0.1"), request["port"]
                     self.tunnels[channel] = Tunnel(self, channel, socket.create_connection(address, 10))
                 case "listen":
                     self.send(END, channel, pack({"port": self.listen(**request)}))
@@ -330,19 +332,23 @@ def signal_all(pids: set[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def main(fd: int, limits: dict[str, int], uid: int | None, writable: list[str]) -> None:
+def serve(incoming: int, outgoing: int, limits: dict[str, int]) -> None:
     os.umask(0o022)
+    # No process in the sandbox may trace us or open our descriptors, and PID 1 ignores unhandled signals.
+    LIBC.prctl(PR_SET_DUMPABLE, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    Guest(incoming, outgoing, limits).serve()
+
+
+def main(fd: int, limits: dict[str, int], uid: int | None, writable: list[str]) -> None:
     if uid is not None:
         for folder in writable:
             os.chown(folder, uid, uid)
         os.setgroups([])
         os.setgid(uid)
         os.setuid(uid)
-    # No process in the sandbox may trace us or open our descriptors, and PID 1 ignores unhandled signals.
-    LIBC.prctl(PR_SET_DUMPABLE, 0)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.set_inheritable(fd, False)
-    Guest(socket.socket(fileno=fd), limits).serve()
+    serve(fd, fd, limits)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ class Link(asyncio.Protocol):
         self._received += data
         for kind, channel, payload in guest.take_frames(self._received):
             if kind == guest.OPEN:
-                self._accept(channel, guest.unpack(payload)[0]["port"])
+                self._join(channel, self.servers[guest.unpack(payload)[0]["port"]]())
             elif channel in self._listeners:
                 listener = self._listeners.pop(channel) if kind == guest.END else self._listeners[channel]
                 listener(kind, payload)
@@ -78,14 +78,22 @@ class Link(asyncio.Protocol):
             raise OSError(result["errno"], result["error"], *([fields["path"]] if "path" in fields else []))
         return result, data
 
-    def _accept(self, channel: int, port: int) -> None:
-        tunnel = _Tunnel(self, channel, self.servers[port]())
+    def tunnel(self, fields: dict[str, Any], protocol: asyncio.Protocol) -> None:
+        """Open a channel as a connection. If the guest cannot make it, the protocol just loses it."""
+        if self.closed.is_set():
+            raise SandboxLostError("The sandbox is gone.")
+        channel = next(self._channels)
+        self.send(guest.OPEN, channel, guest.pack(fields))
+        self._join(channel, protocol)
+
+    def _join(self, channel: int, protocol: asyncio.Protocol) -> None:
+        tunnel = _Tunnel(self, channel, protocol)
         self._listeners[channel] = tunnel.receive
         tunnel.protocol.connection_made(tunnel)
 
 
 class _Tunnel(asyncio.Transport):
-    """A connection accepted inside the sandbox, as a transport that any asyncio server can use."""
+    """A connection inside the sandbox, as a transport that any asyncio protocol can use."""
 
     def __init__(self, link: Link, channel: int, protocol: asyncio.Protocol) -> None:
         super().__init__()

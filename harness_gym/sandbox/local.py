@@ -19,9 +19,10 @@ from pathlib import Path
 
 from harness_gym.errors import InfraError, SetupError, UsageError
 from harness_gym.sandbox import guest, layout, seccomp
+from harness_gym.sandbox.container import Container
 from harness_gym.sandbox.link import Link, SandboxLostError
 from harness_gym.sandbox.runtimes import BUBBLEWRAP, MOUNTS, PYTHON, Runtime
-from harness_gym.sandbox.sandbox import Sandbox
+from harness_gym.sandbox.sandbox import WORKDIR, Sandbox, check_limits, check_test_paths
 from harness_gym.sandbox.scratch import Scratch
 
 _GUEST = f"{MOUNTS}/guest.py"
@@ -58,9 +59,7 @@ class LocalSandbox:
     processes: int = 512
 
     def __post_init__(self) -> None:
-        for name, least in {"memory_mb": 32, "disk_mb": 1, "processes": 8}.items():
-            if not isinstance(value := getattr(self, name), int) or value < least:
-                raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        check_limits(memory_mb=self.memory_mb, disk_mb=self.disk_mb, processes=self.processes)
 
     def prepare(self, runtimes: Sequence[Runtime]) -> None:
         if not sys.platform.startswith("linux"):
@@ -69,8 +68,16 @@ class LocalSandbox:
             runtime.ensure()
 
     async def start(
-        self, *, workdir: str = "/workspace", network: bool = False, runtimes: Sequence[Runtime] = ()
+        self,
+        *,
+        container: Container | None = None,
+        workdir: str | None = None,
+        network: bool = False,
+        runtimes: Sequence[Runtime] = (),
     ) -> Sandbox:
+        if container:
+            raise UsageError("The local sandbox cannot run a task's image. Pass sandbox='docker' or 'auto'.")
+        workdir = workdir or WORKDIR
         layout.check_workdir(workdir)
         try:
             sandbox = _Bubblewrap(self, workdir, network, [PYTHON, *runtimes])
@@ -166,15 +173,15 @@ class _Bubblewrap(Sandbox):
         finally:
             self._status.close()
 
-    def place_tests(self, files: Mapping[str, str | bytes]) -> None:
+    async def with_tests(self, files: Mapping[str, str | bytes], user: str | None = None) -> Sandbox:
+        check_test_paths(files)
         for name, content in files.items():
             path = self._scratch.folder / name
-            if not path.resolve().is_relative_to(self._scratch.folder.resolve()):
-                raise UsageError(f"The path {name!r} in tests must be relative to /tests and inside it.")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         for path in self._scratch.folder.rglob("*"):
             path.chmod(0o755)
+        return self
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._close())

@@ -3,16 +3,19 @@
 import asyncio
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from harness_gym import background
+from harness_gym.errors import UsageError
 from harness_gym.sandbox import guest
+from harness_gym.sandbox.container import Container
 from harness_gym.sandbox.link import Link, Listener, SandboxLostError
 from harness_gym.sandbox.runtimes import Runtime
 
 HOME = "/home/agent"
+WORKDIR = "/workspace"
 MAX_OUTPUT_BYTES = 1 << 20
 _ANSWER_SECONDS = 60
 
@@ -36,12 +39,27 @@ class Stat:
 class Sandbox(ABC):
     """Failed file operations raise `OSError`. Once the guest is gone, all raise `SandboxLostError`."""
 
-    def __init__(self, link: Link, workdir: str) -> None:
-        self._link, self.workdir = link, workdir
+    def __init__(self, link: Link, workdir: str, home: str = HOME) -> None:
+        self._link, self.workdir, self.home = link, workdir, home
 
     @abstractmethod
-    def place_tests(self, files: Mapping[str, str | bytes]) -> None:
-        """Make files appear under /tests, where nothing in the sandbox can write."""
+    async def with_tests(self, files: Mapping[str, str | bytes], user: str | None = None) -> "Sandbox":
+        """This sandbox as a verifier sees it, with `files` under /tests, out of the agent's reach.
+
+        In a task's image each call gives a new view, with a /tests and a /logs/verifier of its own, whose
+        commands run as `user`. It closes with this sandbox, if not before.
+        """
+
+    async def start_another(self, container: Container, network: bool) -> "Sandbox":
+        """A fresh sandbox that shares nothing with this one, and closes with it, if not before."""
+        raise UsageError("Only a task with an image can start another container.")
+
+    async def copy_to(self, other: "Sandbox", path: str, to: str, service: str = "main") -> None:
+        """Copy a file or folder into a sandbox from `start_another`. `FileNotFoundError` if there is none."""
+        raise UsageError("Only a task with an image can copy between containers.")
+
+    async def check_outside(self) -> None:  # noqa: B027
+        """After a loss, raise `InfraError` if there is evidence that the cause lay outside."""
 
     @abstractmethod
     async def close(self) -> None:
@@ -110,6 +128,10 @@ class Sandbox(ABC):
         self._link.servers[port] = server
         return port
 
+    def connect_to(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
+        """Join `protocol` to a TCP port, as the sandbox reaches it."""
+        self._link.tunnel({"op": "connect", "host": host, "port": port}, protocol)
+
     async def exchange(self, port: int, data: bytes) -> bytes:
         """Send to a loopback port in the sandbox, and return all that comes back until it hangs up."""
         answer = bytearray()
@@ -132,5 +154,23 @@ class Backend(Protocol):
         """Install all that `start` needs. It may take minutes the first time."""
 
     async def start(
-        self, *, workdir: str = "/workspace", network: bool = False, runtimes: Sequence[Runtime] = ()
+        self,
+        *,
+        container: Container | None = None,
+        workdir: str | None = None,
+        network: bool = False,
+        runtimes: Sequence[Runtime] = (),
     ) -> Sandbox: ...
+
+
+def check_test_paths(files: Iterable[str]) -> None:
+    for name in files:
+        if not name or name.startswith("/") or ".." in name.split("/"):
+            raise UsageError(f"The path {name!r} in tests must be relative to /tests and inside it.")
+
+
+def check_limits(**limits: object) -> None:
+    for name, value in limits.items():
+        least = {"memory_mb": 32, "disk_mb": 1, "processes": 8}[name]
+        if not isinstance(value, int) or value < least:
+            raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")

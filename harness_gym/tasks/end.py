@@ -51,7 +51,7 @@ class End:
         `tests` are files that appear under /tests first, where nothing in the sandbox can change them.
         """
         if tests:
-            self._sandbox.place_tests(tests)
+            self._sandbox = background.run(self._sandbox.with_tests(tests))
         # Programs load code from the home folder, such as Python's .pth files, and the agent's is writable.
         env = {"HOME": "/nonexistent"}
         return background.run(self._sandbox.run(["bash", "-c", command], timeout=timeout, env=env))

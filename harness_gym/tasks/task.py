@@ -2,12 +2,15 @@
 
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, Self, TypeAlias
 
 from harness_gym.errors import UsageError
+from harness_gym.sandbox import WORKDIR, Container
+from harness_gym.sandbox.container import describe, to_container
 from harness_gym.tasks.end import End
 from harness_gym.tasks.solution import Answer, Step, Use
 from harness_gym.tasks.toolbox import ToolFunction, signature
@@ -29,7 +32,8 @@ class Task:
         verify_time_limit: Seconds that `verify` may take before the episode fails.
         files: Contents by path, relative to `workdir`.
         setup: A bash command that runs after the files are written and before the harness starts.
-        workdir: Where the agent works, inside the sandbox.
+        image: The name of a container image, or the path of a Dockerfile or of its folder.
+        workdir: Where the agent works. By default the image's, or else /workspace.
         network: Whether the sandbox can reach the network.
         state: Makes the state of the task's tools, anew for each episode.
         tools: Typed functions that the agent can call. They run in this process.
@@ -44,7 +48,8 @@ class Task:
     verify_time_limit: float = field(default=300, repr=False)
     files: Mapping[str, str | bytes] = field(default_factory=dict, repr=False)
     setup: str | None = field(default=None, repr=False)
-    workdir: str = field(default="/workspace", repr=False)
+    image: str | os.PathLike[str] | Container | None = field(default=None, repr=False)
+    workdir: str | None = field(default=None, repr=False)
     network: bool = field(default=False, repr=False)
     state: Callable[[], Any] | None = field(default=None, repr=False)
     tools: Sequence[ToolFunction] = field(default=(), repr=False)
@@ -72,8 +77,10 @@ class Task:
             return "verify_time_limit must be a finite number of seconds above 0"
         if not isinstance(self.setup, str | None):
             return "setup must be a shell command"
-        workdir = PurePosixPath(self.workdir)
-        if not workdir.is_absolute() or len(workdir.parts) < 2 or ".." in workdir.parts:
+        if not isinstance(self.image, os.PathLike | Container | None) and not _are_texts([self.image]):
+            return "image must be the name of an image, or the path of a Dockerfile or of its folder"
+        workdir = PurePosixPath(WORKDIR if self.workdir is None else self.workdir)
+        if not workdir.is_absolute() or ".." in workdir.parts or not (workdir.name or self.image):
             return f"workdir must be an absolute path below /, not {self.workdir!r}"
         if not isinstance(self.files, Mapping):
             return "files must be a dict from path to contents"
@@ -119,5 +126,6 @@ def task_hash(task: Task) -> str:
     """A digest of what the agent is given, which tells whether a stored episode is of this task."""
     tools = [signature(tool).tool for tool in task.tools]
     follow_ups = () if callable(task.follow_ups) else task.follow_ups
-    given = task.instruction, sorted(task.files.items()), task.setup, task.workdir, task.network
+    place = task.image and describe(to_container(task.image)), task.workdir, task.network
+    given = task.instruction, sorted(task.files.items()), task.setup, *place
     return hashlib.sha256(ascii((*given, *tools, *follow_ups)).encode()).hexdigest()[:16]

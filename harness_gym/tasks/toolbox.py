@@ -15,6 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from harness_gym.errors import InfraError, UsageError
 from harness_gym.messages import Tool
+from harness_gym.transcript import shorten
 
 ToolFunction = Callable[..., Any]
 Hook = Callable[[str], None]
@@ -55,7 +56,7 @@ class Toolbox:
                 parsed = signature(function).arguments.model_validate(arguments)
             except pydantic.ValidationError as invalid:
                 problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in invalid.errors())
-                return ToolResult(f"Invalid arguments. {'; '.join(problems)}", is_error=True)
+                return ToolResult(f"Invalid arguments. {shorten('; '.join(problems), 1000)}", is_error=True)
             try:
                 for hook in self._hooks:
                     hook(name)

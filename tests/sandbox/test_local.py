@@ -121,7 +121,7 @@ def test_files_of_any_bytes_go_in_and_out():
 
 def test_tests_cannot_be_placed_outside_their_folder():
     with started() as sandbox, pytest.raises(UsageError, match="relative to /tests"):
-        sandbox.place_tests({"../outside": ""})
+        background.run(sandbox.with_tests({"../outside": ""}))
 
 
 def test_a_guest_that_stops_answering_is_lost(monkeypatch):

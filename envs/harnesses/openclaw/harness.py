@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from harness_gym.envs.command import Command, CommandHarness, Job
 from harness_gym.envs.env import HarnessEnv
@@ -11,14 +12,13 @@ from harness_gym.envs.harness import Session, merge
 from harness_gym.envs.harnesses.openclaw import gateways, program
 from harness_gym.messages import Action, CallKind, Message, Reply, call, text_of
 from harness_gym.proxy import SERVER_NAME
-from harness_gym.sandbox import HOME, LocalSandbox
+from harness_gym.sandbox import AutoSandbox, DockerSandbox, LocalSandbox
 from harness_gym.sandbox.runtimes import Runtime
 from harness_gym.tasks import Read, Run, Step, Use, Write
 from harness_gym.wire.request import Request
 
 # A gateway serves many episodes, so the limits meant for one of them do not apply to it.
-_GATEWAY_SANDBOX = LocalSandbox(memory_mb=16384, disk_mb=4096, processes=16384)
-_MESSAGE = f"{HOME}/message.txt"
+_GATEWAY_LIMITS: dict[str, Any] = {"memory_mb": 16384, "disk_mb": 4096, "processes": 16384}
 _SUMMARISER = "You are a context summarization assistant"
 
 
@@ -48,9 +48,10 @@ class OpenClaw(CommandHarness):
         if job.keeps_history:  # `exec` cannot go on with a session.
             how = ["--local", "--session-id", "episode"]
             config = merge(config, program.exec_defaults(job.workdir))
-        arguments = ["agent", *how, "--json", "--timeout", "0", "--message-file", _MESSAGE]
-        command = program.command(arguments, merge(config, self.config))
-        return replace(command, files={**command.files, _MESSAGE: job.instruction})
+        message = f"{job.home}/message.txt"
+        arguments = ["agent", *how, "--json", "--timeout", "0", "--message-file", message]
+        command = program.command(arguments, merge(config, self.config), job.home)
+        return replace(command, files={**command.files, message: job.instruction})
 
     def kind_of(self, request: Request) -> CallKind:
         first = request.observation["messages"][0]
@@ -69,7 +70,9 @@ class OpenClaw(CommandHarness):
             return session.ask(replace(request, context_full=request.sampling.get("max_tokens") == 1))
 
         config, tools = json.dumps(self.config, sort_keys=True), json.dumps(session.tools)
-        settings = gateways.Settings(_GATEWAY_SANDBOX, self.context_window, config, tools)
+        image = getattr(self.backend, "image", DockerSandbox.image)
+        backend = AutoSandbox(LocalSandbox(**_GATEWAY_LIMITS), DockerSandbox(image=image, **_GATEWAY_LIMITS))
+        settings = gateways.Settings(backend, self.context_window, config, tools)
         async with gateways.lease(settings, self) as gateway:
             return await session.launch(lambda: gateway.play(replace(session, ask=ask)))
 

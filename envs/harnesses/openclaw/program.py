@@ -20,8 +20,6 @@ PLUGIN = f"{HOME}/plugin"
 
 Config = dict[str, Any]
 
-_CONFIG_PATH = f"{HOME}/openclaw.json"
-
 
 def endpoint_config(base_url: str, context_window: int) -> Config:
     """All that the stock profile changes: where the model is, and how long it may take."""
@@ -93,9 +91,10 @@ def gateway_config(base_url: str, context_window: int, task_tools: Sequence[str]
     return merge(config, lean)
 
 
-def command(arguments: list[str], config: Config, **env: str) -> Command:
-    env |= {"OPENCLAW_CONFIG_PATH": _CONFIG_PATH, "OPENCLAW_NO_RESPAWN": "1"}
-    return Command([NODE.command, OPENCLAW.command, *arguments], env, {_CONFIG_PATH: json.dumps(config)})
+def command(arguments: list[str], config: Config, home: str = HOME, **env: str) -> Command:
+    path = f"{home}/openclaw.json"
+    env |= {"OPENCLAW_CONFIG_PATH": path, "OPENCLAW_NO_RESPAWN": "1"}
+    return Command([NODE.command, OPENCLAW.command, *arguments], env, {path: json.dumps(config)})
 
 
 def boot_turn() -> asyncio.Lock:

@@ -1,0 +1,73 @@
+"""What a task asks of a container engine. These are only descriptions: a back end runs them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Build:
+    """An image to build. `dockerfile` is relative to `context`."""
+
+    context: Path
+    dockerfile: str = "Dockerfile"
+    args: Mapping[str, str] = field(default_factory=dict)
+    target: str | None = None
+
+
+@dataclass(frozen=True)
+class Healthcheck:
+    """A command that must succeed within `patience` seconds. Each try may take `timeout`."""
+
+    argv: Sequence[str]
+    timeout: float = 30
+    patience: float = 90
+
+
+@dataclass(frozen=True, kw_only=True)
+class Container:
+    """The agent's container, or a service beside it. What is None comes from the image.
+
+    Args:
+        entrypoint: With `command`, it runs in the background of the agent's container.
+        volumes: By path, the names of empty volumes that the episode's containers share.
+        copies: By path, files or folders of this machine that are copied in before it starts.
+        services: By host name. They start in this order, each once the one before is healthy, and then
+            the agent's container, whose name is "main".
+        runs_once: A service that must exit with 0 before the next starts.
+        fallback_workdir: For when neither the task nor the image names one.
+    """
+
+    image: str | Build
+    env: Mapping[str, str] = field(default_factory=dict)
+    user: str | None = None
+    workdir: str | None = None
+    entrypoint: Sequence[str] | None = None
+    command: Sequence[str] | None = None
+    cpus: float | None = None
+    memory_mb: int | None = None
+    healthcheck: Healthcheck | None = None
+    aliases: Sequence[str] = ()
+    volumes: Mapping[str, str] = field(default_factory=dict)
+    copies: Mapping[str, Path] = field(default_factory=dict)
+    services: Mapping[str, "Container"] = field(default_factory=dict)
+    runs_once: bool = False
+    fallback_workdir: str = "/workspace"
+
+
+def to_container(image: str | os.PathLike[str] | Container) -> Container:
+    """Text is a path if it starts as one does; no image's name can."""
+    if isinstance(image, Container):
+        return image
+    if isinstance(image, str) and not image.startswith((".", "/", "~")):
+        return Container(image=image)
+    path = Path(image).expanduser().absolute()
+    return Container(image=Build(path.parent, path.name) if path.is_file() else Build(path))
+
+
+def describe(container: Container) -> object:
+    """What tells one container from another, without the paths of this machine or values that may be keys."""
+    image = container.image if isinstance(container.image, str) else container.image.dockerfile
+    services = [(name, describe(service)) for name, service in container.services.items()]
+    return image, sorted(container.env), container.user, container.command, services
