@@ -20,12 +20,13 @@ import socket
 import stat
 import struct
 import sys
+import termios
 from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, NoReturn
 
 HEADER = struct.Struct("!BII")  # kind, channel, length of the payload
 OPEN, DATA, STDERR, END, PAUSE, RESUME = range(6)
@@ -61,7 +62,7 @@ class Guest:
         self.incoming, self.outgoing, self.limits, self.received = incoming, outgoing, limits, bytearray()
         self.poller = select.poll()
         self.handlers: dict[int, Callable[[], None]] = {}
-        self.processes: dict[int, Process] = {}
+        self.processes: dict[int, Process | Spawned] = {}
         self.tunnels: dict[int, Tunnel] = {}
         self.last_channel = 0
 
@@ -98,10 +99,10 @@ class Guest:
         for kind, channel, payload in take_frames(self.received):
             if kind == OPEN:
                 self.open(channel, *unpack(payload))
-            elif channel in self.tunnels:
-                self.tunnels[channel].from_host(kind, payload)
             elif channel in self.processes and kind == END:
                 kill_tree(self.processes[channel].pid)
+            elif channel in self.tunnels:
+                self.tunnels[channel].from_host(kind, payload)
 
     def open(self, channel: int, request: dict[str, Any], body: bytes) -> None:
         """Carry out a request. What is done at once ends its channel here; the others end it later."""
@@ -109,9 +110,11 @@ class Guest:
             match request.pop("op"):
                 case "run":
                     self.processes[channel] = Process(self, channel, body, **request)
+                case "spawn":
+                    self.processes[channel] = Spawned(self, channel, **request)
                 case "connect":
                     address = request.get("host", "127.0.0.1"), request["port"]
-                    self.tunnels[channel] = Tunnel(self, channel, socket.create_connection(address, 10))
+                    Tunnel(self, channel, without_delay(socket.create_connection(address, 10)))
                 case "listen":
                     self.send(END, channel, pack({"port": self.listen(**request)}))
                 case "read":
@@ -137,7 +140,7 @@ class Guest:
             if len(self.tunnels) >= max_connections:
                 return connection.close()
             self.last_channel += 2
-            self.tunnels[self.last_channel] = Tunnel(self, self.last_channel, connection)
+            Tunnel(self, self.last_channel, without_delay(connection))
             return self.send(OPEN, self.last_channel, pack({"port": port}))
 
         self.watch(listener.fileno(), accept)
@@ -147,44 +150,28 @@ class Guest:
         os.read(woken, CHUNK_BYTES)
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                for process in [p for p in self.processes.values() if p.pid == ended[0]]:
-                    process.exited(os.waitstatus_to_exitcode(ended[1]))
+                for channel in [c for c, process in self.processes.items() if process.pid == ended[0]]:
+                    code = os.waitstatus_to_exitcode(ended[1])
+                    self.processes.pop(channel).flush()
+                    self.send(END, channel, pack({"code": code if code >= 0 else 128 - code}))
 
-
-class Process:
-    """A command. It ends when its first process does, whatever that left running in the background."""
-
-    def __init__(
-        self,
-        guest: Guest,
-        channel: int,
-        stdin: bytes,
-        argv: list[str],
-        env: dict[str, str],
-        cwd: str,
-        max_output: int,
-    ) -> None:
-        self.guest, self.channel = guest, channel
-        source = LIBC.memfd_create(b"stdin", MFD_CLOEXEC)  # conda's Python lacks os.memfd_create.
-        os.pwrite(source, stdin, 0)
-        (out, out_end), (err, err_end) = os.pipe(), os.pipe()
-        self.outputs = [Output(self, DATA, out, max_output), Output(self, STDERR, err, max_output)]
+    def start(self, stdio: list[int], argv: list[str], env: dict[str, str], cwd: str) -> int:
+        """Start a process in a session of its own. `stdio` is handed over to it, and closed here."""
         try:
-            self.pid = os.fork()
-            if self.pid == 0:
-                self.become(argv, env, cwd, [source, out_end, err_end])
+            return os.fork() or self.become(stdio, argv, env, cwd)
         finally:
-            for fd in source, out_end, err_end:
+            for fd in set(stdio):
                 os.close(fd)
 
-    def become(self, argv: list[str], env: dict[str, str], cwd: str, stdio: list[int]) -> None:
+    def become(self, stdio: list[int], argv: list[str], env: dict[str, str], cwd: str) -> NoReturn:
         try:
             os.setsid()
             for target, fd in enumerate(stdio):
                 os.dup2(fd, target)
+            LIBC.ioctl(0, termios.TIOCSCTTY, 0)  # It does nothing unless stdin is a terminal.
             for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
                 signal.signal(ignored_by_python, signal.SIG_DFL)
-            for name, limit in self.guest.limits.items():
+            for name, limit in self.limits.items():
                 with suppress(ValueError):  # The limit in force is lower.
                     resource.setrlimit(getattr(resource, name), (limit, limit))
             os.chdir(cwd)
@@ -194,24 +181,33 @@ class Process:
         finally:
             os._exit(127)
 
-    def exited(self, code: int) -> None:
+
+class Process:
+    """A command. It ends when its first process does, whatever that left running in the background."""
+
+    def __init__(self, guest: Guest, channel: int, stdin: bytes, max_output: int, **command: Any) -> None:
+        source = LIBC.memfd_create(b"stdin", MFD_CLOEXEC)  # conda's Python lacks os.memfd_create.
+        os.pwrite(source, stdin, 0)
+        (out, out_end), (err, err_end) = os.pipe(), os.pipe()
+        self.outputs = [Output(guest, channel, *pipe, max_output) for pipe in [(DATA, out), (STDERR, err)]]
+        self.pid = guest.start([source, out_end, err_end], **command)
+
+    def flush(self) -> None:
         for output in self.outputs:
             output.flush()
-        del self.guest.processes[self.channel]
-        self.guest.send(END, self.channel, pack({"code": code if code >= 0 else 128 - code}))
 
 
 class Output:
     """A pipe from a process. Past its cap it is still drained, and only the tail is kept."""
 
-    def __init__(self, process: Process, kind: int, fd: int, room: int) -> None:
-        self.guest, self.channel, self.kind, self.fd = process.guest, process.channel, kind, fd
+    def __init__(self, guest: Guest, channel: int, kind: int, fd: int, room: int) -> None:
+        self.guest, self.channel, self.kind, self.fd = guest, channel, kind, fd
         self.room, self.excess, self.tail, self.closed = room, 0, b"", False
         os.set_blocking(fd, False)
         self.guest.watch(fd, self.read)
 
     def read(self) -> None:
-        data = os.read(self.fd, CHUNK_BYTES)
+        data = read_some(self.fd)
         if not data:
             self.closed = True
             self.guest.unwatch(self.fd)
@@ -234,14 +230,14 @@ class Output:
 
 
 class Tunnel:
-    """A TCP connection inside the sandbox whose other end is the host."""
+    """A connection inside the sandbox whose other end is the host."""
 
-    def __init__(self, guest: Guest, channel: int, connection: socket.socket) -> None:
-        self.guest, self.channel, self.connection = guest, channel, connection
+    def __init__(self, guest: Guest, channel: int, fd: int) -> None:
+        self.guest, self.channel, self.fd = guest, channel, fd
         self.unsent, self.paused, self.ending = bytearray(), False, False
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.rewatch()
+        os.set_blocking(fd, False)
+        guest.tunnels[channel] = self
+        self.write()
 
     def from_host(self, kind: int, payload: bytes) -> None:
         if kind == DATA:
@@ -250,40 +246,74 @@ class Tunnel:
             self.ending = True
         else:
             self.paused = kind == PAUSE
-        self.rewatch()
-
-    def rewatch(self) -> None:
-        if self.unsent:
-            self.guest.watch(self.connection.fileno(), self.write, select.POLLOUT)
-        elif self.ending:
-            self.close()
-        elif self.paused:
-            self.guest.unwatch(self.connection.fileno())
-        else:
-            self.guest.watch(self.connection.fileno(), self.read)
+        self.write()
 
     def write(self) -> None:
         try:
-            del self.unsent[: self.connection.send(self.unsent)]
-        except ConnectionError:
+            del self.unsent[: os.write(self.fd, self.unsent) if self.unsent else 0]
+        except OSError as error:
+            if error.errno != errno.EAGAIN:
+                self.unsent.clear()
+        if self.ending and not self.unsent:
             self.close()
+        elif events := select.POLLOUT * bool(self.unsent) | select.POLLIN * (not self.paused):
+            self.guest.watch(self.fd, self.transfer, events)
         else:
-            self.rewatch()
+            self.guest.unwatch(self.fd)
 
-    def read(self) -> None:
-        data = b""
-        with suppress(ConnectionError):
-            data = self.connection.recv(CHUNK_BYTES)
-        if data:
-            self.guest.send(DATA, self.channel, data)
-        else:
-            self.close()
+    def transfer(self) -> None:
+        """Both ways, since a program that echoes takes no more input until its output is read."""
+        if self.unsent:
+            self.write()
+        if self.channel in self.guest.tunnels and not self.paused:
+            if data := read_some(self.fd):
+                self.guest.send(DATA, self.channel, data)
+            else:
+                self.close()
 
     def close(self) -> None:
-        self.guest.unwatch(self.connection.fileno())
-        self.connection.close()
+        self.guest.unwatch(self.fd)
+        os.close(self.fd)
         del self.guest.tunnels[self.channel]
         self.guest.send(END, self.channel, pack({}))
+
+
+class Spawned(Tunnel):
+    """A process at the end of a tunnel, which lasts until it exits. The host's END kills it."""
+
+    def __init__(self, guest: Guest, channel: int, terminal: list[int] | None, **command: Any) -> None:
+        ours, theirs = os.openpty() if terminal else (end.detach() for end in socket.socketpair())
+        super().__init__(guest, channel, ours)
+        if terminal:
+            termios.tcsetwinsize(ours, (terminal[0], terminal[1]))
+        errors = theirs if terminal else os.open(os.devnull, os.O_WRONLY)
+        self.pid = guest.start([theirs, theirs, errors], **command)
+
+    def close(self) -> None:
+        self.guest.unwatch(self.fd)
+
+    def flush(self) -> None:
+        del self.guest.tunnels[self.channel]
+        with suppress(BlockingIOError):
+            self.guest.send(DATA, self.channel, read_some(self.fd))
+        Output(self.guest, self.channel, DATA, self.fd, room=0)  # What it left running may go on writing.
+
+
+def read_some(fd: int) -> bytes:
+    """All that is ready, though a pty gives 4 KiB a read. Nothing means that the other end has gone."""
+    data = b""
+    try:
+        while len(data) < CHUNK_BYTES and (more := os.read(fd, CHUNK_BYTES)):
+            data += more
+    except OSError as error:
+        if error.errno == errno.EAGAIN and not data:
+            raise
+    return data
+
+
+def without_delay(connection: socket.socket) -> int:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection.detach()
 
 
 def open_regular(path: str, flags: int) -> int:

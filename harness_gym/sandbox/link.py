@@ -97,15 +97,20 @@ class _Tunnel(asyncio.Transport):
 
     def __init__(self, link: Link, channel: int, protocol: asyncio.Protocol) -> None:
         super().__init__()
+        self._ending: dict[str, Any] = {}
         self._link, self._channel, self.protocol = link, channel, protocol
         self._closing = False
 
     def receive(self, kind: int, payload: bytes) -> None:
         if kind == guest.END:
             self._closing = True
+            self._ending |= guest.unpack(payload)[0]
             self.protocol.connection_lost(None)
-        elif not self._closing:
+        elif payload and not self._closing:
             self.protocol.data_received(payload)
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._ending.get(name, default)
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         self._link.send(guest.DATA, self._channel, bytes(data))

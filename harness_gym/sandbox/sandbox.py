@@ -132,6 +132,22 @@ class Sandbox(ABC):
         """Join `protocol` to a TCP port, as the sandbox reaches it."""
         self._link.tunnel({"op": "connect", "host": host, "port": port}, protocol)
 
+    def spawn(
+        self,
+        argv: Sequence[str],
+        protocol: asyncio.Protocol,
+        *,
+        env: Mapping[str, str] | None = None,
+        terminal: tuple[int, int] | None = None,
+    ) -> None:
+        """Start a process, and join `protocol` to its stdin and stdout. Its stderr is dropped.
+
+        With `terminal`, its rows and columns, all three are a pty. The connection is lost when the process
+        exits, and the transport's extra info then has its "code". Closing kills it and its descendants.
+        """
+        command = {"argv": list(argv), "env": dict(env or {}), "cwd": self.workdir}
+        self._link.tunnel({"op": "spawn", "terminal": terminal, **command}, protocol)
+
     async def exchange(self, port: int, data: bytes) -> bytes:
         """Send to a loopback port in the sandbox, and return all that comes back until it hangs up."""
         answer = bytearray()
