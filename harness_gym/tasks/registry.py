@@ -17,7 +17,11 @@ TaskSource: TypeAlias = Task | Iterable[Task] | str | os.PathLike[str]
 SPLITS = ("train", "validation", "test")
 
 # By import string, since suites are built on this package. Each is `load(split, families)`.
-SUITES = {"files": "harness_gym.benchmarks.files:load", "office": "harness_gym.benchmarks.office:load"}
+SUITES = {
+    "files": "harness_gym.benchmarks.files:load",
+    "office": "harness_gym.benchmarks.office:load",
+    "terminal": "harness_gym.benchmarks.terminal:load",
+}
 
 
 def load_tasks(tasks: TaskSource) -> list[Task]:

@@ -1,0 +1,64 @@
+"""The `terminal` suite: generated engineering work, from a script in four steps to a rebase in seventy."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from harness_gym.benchmarks.seeded import Draw, turns
+from harness_gym.benchmarks.terminal import (
+    bugfix,
+    build,
+    config,
+    deploy,
+    logs,
+    migrate,
+    recovery,
+    rewriting,
+    script,
+    service,
+    trace,
+    upgrade,
+)
+from harness_gym.benchmarks.terminal.job import Job
+from harness_gym.tasks import Task
+
+__all__ = ["FAMILIES", "load"]
+
+FAMILIES: dict[str, Callable[[Draw], Job]] = {
+    "logs": logs.logs,
+    "script": script.script,
+    "migrate": migrate.migrate,
+    "deploy": deploy.deploy,
+    "rescue": recovery.rescue,
+    "bisect": recovery.bisect,
+    "purge": rewriting.purge,
+    "service": service.service,
+    "config": config.config,
+    "build": build.build,
+    "bugfix": bugfix.bugfix,
+    "trace": trace.trace,
+    "upgrade": upgrade.upgrade,
+    "rebase": rewriting.rebase,
+}
+
+_TASKS_PER_FAMILY = {"train": 128, "validation": 32, "test": 32}
+
+
+def load(split: str, families: tuple[str, ...] = ()) -> Sequence[Task]:
+    """The tasks of these families, or of all. The families take turns, so every prefix is balanced."""
+    order = turns(split, _TASKS_PER_FAMILY, families, FAMILIES)
+    return [_task(family, split, index) for family, index in order]
+
+
+@cache
+def _task(family: str, split: str, index: int) -> Task:
+    task_id = f"terminal/{family}/{split}-{index:04}"
+    job = FAMILIES[family](Draw(split, seed=task_id))
+    return Task(
+        id=task_id,
+        instruction=job.instruction,
+        files=job.files,
+        setup=job.checked_setup(),
+        verify=job.verify,
+        solution=job.solution,
+        metadata={"family": family, "split": split},
+    )

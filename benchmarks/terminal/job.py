@@ -1,0 +1,68 @@
+"""What a family generates, and how it is graded."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from harness_gym.benchmarks.terminal.evidence import Evidence
+from harness_gym.tasks import End, Run, Step
+
+Check: TypeAlias = Callable[[Evidence], bool]
+
+# What reading a missing file, or output of the wrong shape, raises.
+_MALFORMED = (OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError)
+
+
+@dataclass(kw_only=True, slots=True)
+class Job:
+    """A task without its id. `needs` are the programs that it takes from the host, besides grep and sed."""
+
+    instruction: str
+    solution: list[Step]
+    checks: Mapping[str, Check]
+    files: Mapping[str, str] = field(default_factory=dict)
+    setup: str = ""
+    needs: Sequence[str] = ()
+
+    def checked_setup(self) -> str:
+        return (
+            f"for program in {' '.join(['grep', 'sed', *self.needs])}; do command -v $program > /dev/null || "
+            '{ echo "This task needs the program $program. Install it in /usr/bin." >&2; exit 127; }; done\n'
+            f"{self.setup}"
+        )
+
+    def verify(self, end: End) -> dict[str, bool]:
+        evidence = Evidence(end)
+        return {name: _passes(check, evidence) for name, check in self.checks.items()}
+
+
+def _passes(check: Check, evidence: Evidence) -> bool:
+    try:
+        return check(evidence)
+    except _MALFORMED:
+        return False
+
+
+def intact(files: Mapping[str, str]) -> Check:
+    return lambda seen: all(seen.text(path) == text for path, text in files.items())
+
+
+def reports(path: str, key: str, expected: Callable[[], object]) -> Check:
+    """The JSON object in the file has this value, or the same as a string."""
+    return lambda seen: seen.json(path)[key] in (expected(), str(expected()))
+
+
+def as_text(lines: Iterable[str]) -> str:
+    return "\n".join(lines) + "\n"
+
+
+def as_list(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
+
+
+def substitute(path: str, old: str, new: str) -> Run:
+    """A step that replaces a text, which lies within one line."""
+    pattern, replacement = re.sub(r"[\[.*^$]", r"\\\g<0>", old), new.replace("&", r"\&")
+    return Run(f"sed -i {shlex.quote(f's|{pattern}|{replacement}|')} {path}")
