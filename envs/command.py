@@ -1,6 +1,7 @@
 """A harness that is one program, started in the episode's sandbox."""
 
 import asyncio
+import platform
 import posixpath
 import shlex
 from abc import abstractmethod
@@ -36,8 +37,8 @@ class Command:
     async def run(self, sandbox: Sandbox, log: Log, max_output: int | None = MAX_OUTPUT_BYTES) -> int:
         for path, content in self.files.items():
             await sandbox.write(posixpath.join(sandbox.home, path), content)
-        stdin = self.stdin.encode(errors="replace")
-        return await sandbox.stream(self.argv, log.write, env=self.env, stdin=stdin, max_output=max_output)
+        stdin, env = self.stdin.encode(errors="replace"), {"HOME": sandbox.home, **self.env}
+        return await sandbox.stream(self.argv, log.write, env=env, stdin=stdin, max_output=max_output)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Job:
     """Whether a follow-up may come, for which the program is started again."""
     resumes: bool = False
     home: str = HOME
+    machine: str = platform.machine()
 
 
 class CommandHarness(Harness):
@@ -83,8 +85,8 @@ class CommandHarness(Harness):
                 )
             url = await servers.enter_async_context(proxy.serve(session.sandbox, routes))
             mcp_url = f"{url}/mcp" if serves_mcp else None
-            sandbox = session.sandbox
-            job = Job("", sandbox.workdir, f"{url}/v1", mcp_url, bool(session.follow_up), home=sandbox.home)
+            job = Job("", session.sandbox.workdir, f"{url}/v1", mcp_url, bool(session.follow_up))
+            job = replace(job, home=session.sandbox.home, machine=session.sandbox.machine)
             await session.launch(lambda: self._converse(session, job), self.boot_turn())
 
     async def _converse(self, session: Session, job: Job) -> None:

@@ -30,7 +30,9 @@ def check_header(record: object, kind: str, newest: int, path: Path) -> None:
     """Raise unless `record` is of this kind, in a version that this release reads."""
     if not isinstance(record, Mapping) or record.get("format") != f"harness-gym/{kind}":
         raise UsageError(f"{path} is not a harness-gym {kind} file.")
-    if record.get("version") not in range(1, newest + 1):
+    if type(record.get("version")) is not int or record["version"] < 1:
+        raise UsageError(f"{path} is damaged: its format version is {record.get('version')!r}.")
+    if record["version"] > newest:
         raise UsageError(
             f"{path} has format version {record.get('version')!r}, and this release reads up to {newest}. "
             "Upgrade harness-gym to open it."

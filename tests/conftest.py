@@ -1,4 +1,5 @@
 import functools
+import os
 from contextlib import ExitStack
 
 import gymnasium as gym
@@ -7,7 +8,11 @@ import pytest
 from harness_gym.envs.harnesses.zeroclaw import ZEROCLAW
 from harness_gym.errors import SetupError
 from harness_gym.registration import ENVS
-from tests.support import require, task
+from harness_gym.sandbox.docker.engine import connect
+from tests.support import NO_DOCKER, require, task
+
+# No test may reach the user's own engine.
+os.environ["DOCKER_HOST"] = os.environ.get("HARNESS_GYM_TEST_DOCKER") or NO_DOCKER["DOCKER_HOST"]
 
 
 @functools.cache
@@ -29,6 +34,15 @@ def why_not(env_id):
 def sandboxes():
     """For tests that need this machine to run sandboxes."""
     require(not why_not("ReAct-v0"), why_not("ReAct-v0"))
+
+
+@pytest.fixture(scope="session")
+def docker():
+    """The client of the tests' engine, which has the image harness-gym-test."""
+    require(
+        os.environ.get("HARNESS_GYM_TEST_DOCKER"), "This test needs an engine of its own: see .ci/docker."
+    )
+    return connect().api
 
 
 @pytest.fixture(scope="session")

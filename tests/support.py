@@ -5,11 +5,17 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 
 import pytest
 
 import harness_gym as hg
+from harness_gym import background
 from harness_gym.messages import text_of
+from harness_gym.sandbox.runtimes import BUBBLEWRAP
+
+IMAGE = "harness-gym-test"
+NO_DOCKER = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}
 
 
 def require(condition, reason):
@@ -43,6 +49,25 @@ def play(env, *commands, task=None):
         if step[2] or step[3]:
             return [text_of(m) for m in step[0]["messages"] if m["role"] == "tool"], step
     raise AssertionError("The episode did not end.")
+
+
+@contextmanager
+def started(backend=None, **options):
+    sandbox = background.run((backend or hg.LocalSandbox()).start(**options))
+    try:
+        yield sandbox
+    finally:
+        background.run(sandbox.close())
+
+
+def sh(sandbox, command, **options):
+    return background.run(sandbox.run(["bash", "-c", command], **options))
+
+
+def as_a_user(*options):
+    """A prefix under which a command sees itself as an ordinary user."""
+    bwrap = BUBBLEWRAP.ensure() / BUBBLEWRAP.program
+    return [bwrap, "--unshare-user", "--uid", "1000", "--gid", "1000", *options, "--dev-bind", "/", "/"]
 
 
 def python(script, *arguments, env=None, prefix=(), **options):

@@ -6,7 +6,7 @@ from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command, Command
 from harness_gym.envs.env import HarnessEnv
 from harness_gym.messages import CallKind, Message, call
 from harness_gym.proxy import SERVER_NAME
-from harness_gym.sandbox.runtimes import NpmRuntime
+from harness_gym.sandbox.runtimes import NpmRuntime, npm_cpu
 from harness_gym.tasks import Read, Run, Write
 from harness_gym.wire.request import Request
 
@@ -29,7 +29,11 @@ class ClaudeCode(CommandHarness):
         return CLAUDE_CODE.installed_version()
 
     def command(self, job: Job) -> Command:
-        argv = [CLAUDE_CODE.command, "--print", "--model", "policy", "--output-format", "json"]
+        # The package's own command is a copy of this, made by an install script.
+        native = (
+            f"{CLAUDE_CODE.mount}/node_modules/@anthropic-ai/claude-code-linux-{npm_cpu(job.machine)}/claude"
+        )
+        argv = [native, "--print", "--model", "policy", "--output-format", "json"]
         argv += ["--dangerously-skip-permissions"]
         argv += ["--continue"] if job.resumes else [] if job.keeps_history else ["--no-session-persistence"]
         env = {

@@ -1,7 +1,5 @@
 """Codex-v0: the unmodified `codex exec`."""
 
-import platform
-
 import tomli_w
 
 from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command, CommandHarness, Job, as_shell
@@ -9,7 +7,7 @@ from harness_gym.envs.env import HarnessEnv
 from harness_gym.envs.harness import merge
 from harness_gym.messages import CallKind, Message, call
 from harness_gym.proxy import SERVER_NAME
-from harness_gym.sandbox.runtimes import NpmRuntime
+from harness_gym.sandbox.runtimes import NpmRuntime, npm_cpu
 from harness_gym.tasks import Read, Run, Write
 from harness_gym.wire.request import Request
 
@@ -58,7 +56,7 @@ class Codex(CommandHarness):
         config = merge(merge(config, _LEAN if self.profile == "lean" else {}), self.config)
         history = ["resume", "--last"] if job.resumes else [] if job.keeps_history else ["--ephemeral"]
         return Command(
-            [_native_program(), "exec", "--skip-git-repo-check", "--json", *history, "-"],
+            [_native_program(job.machine), "exec", "--skip-git-repo-check", "--json", *history, "-"],
             env={"HARNESS_GYM_KEY": API_KEY},
             files={".codex/config.toml": tomli_w.dumps(config)},
             stdin=job.instruction,
@@ -73,10 +71,9 @@ class Codex(CommandHarness):
         return call("exec_command", cmd=as_shell(step))
 
 
-def _native_program() -> str:
+def _native_program(machine: str) -> str:
     """The package's own command is a Node script that only starts this."""
-    machine = platform.machine()
-    package = f"@openai/codex-linux-{'x64' if machine == 'x86_64' else 'arm64'}"
+    package = f"@openai/codex-linux-{npm_cpu(machine)}"
     return f"{CODEX.mount}/node_modules/{package}/vendor/{machine}-unknown-linux-musl/bin/codex"
 
 

@@ -1,6 +1,7 @@
 """`harness-gym clean`"""
 
 import shutil
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -10,13 +11,23 @@ def clean(
     runtimes: Annotated[
         bool, typer.Option("--runtimes", help="Also remove the installed programs and their downloads.")
     ] = False,
+    docker: Annotated[
+        bool,
+        typer.Option("--docker", help="Also remove our built images and runtimes from the Docker engine."),
+    ] = False,
 ) -> None:
     """Remove what killed runs left behind. Episodes, checkpoints and live sandboxes are never touched."""
-    from harness_gym.errors import UsageError
+    from harness_gym.errors import SetupError, UsageError
+    from harness_gym.sandbox.docker import engine, images, reaper
     from harness_gym.sandbox.runtimes import cache_dir
     from harness_gym.sandbox.scratch import live_processes, sweep
 
     print(f"Cleaned up after {sweep()} killed runs.")
+    with suppress(*[] if docker else [SetupError]), engine.doing("clean up"):
+        print(f"Cleaned up after {reaper.sweep(engine.connect().api)} killed runs in Docker.")
+    if docker:
+        images.remove_cached(engine.connect())
+        print("Removed our images and runtimes from the Docker engine, but for those in use.")
     if runtimes:
         if live := live_processes():
             raise UsageError(f"{live} runs still use the installed programs. Let them end, then try again.")

@@ -3,6 +3,7 @@
 import pkgutil
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from harness_gym import background
 from harness_gym.diagnosis.finding import Finding
@@ -17,7 +18,11 @@ _INSTALL_GB = 2
 
 
 def check_machine() -> Iterator[Finding]:
-    yield from _sandbox()
+    docker = _docker()
+    for finding in _sandbox():
+        # Docker takes the place of a local sandbox that cannot start.
+        yield replace(finding, level="note") if finding.level == "FAIL" and docker.level == "ok" else finding
+    yield docker
     for env_id, entry_point in ENVS.items():
         if runtimes := pkgutil.resolve_name(entry_point).harness_type.runtimes:
             yield _harness(env_id, runtimes)
@@ -50,6 +55,15 @@ def _sandbox() -> Iterator[Finding]:
         yield Finding(
             "note", f"Memory is capped only for each process, as we may not make cgroups. Try: {way_out}"
         )
+
+
+def _docker() -> Finding:
+    from harness_gym.sandbox.docker.engine import connect
+
+    try:
+        return Finding("ok", f"A Docker engine answers ({connect().machine}), for tasks with an image.")
+    except HarnessGymError as error:
+        return Finding("note", f"Tasks with an image need Docker. {error}")
 
 
 async def _missing_tools() -> str:

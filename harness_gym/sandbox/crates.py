@@ -29,6 +29,10 @@ class CrateRuntime(Runtime):
     program: str = ""
 
     @property
+    def mount(self) -> str:
+        return f"{super().mount}/{self.name}"
+
+    @property
     def command(self) -> str:
         return self.mount
 
@@ -52,12 +56,16 @@ class CrateRuntime(Runtime):
                 return
             except (OSError, HTTPException, ValueError) as error:
                 console.print(f"Could not download {self.name} from {releases}: {plain(str(error))}")
+        if self.machine:
+            raise SetupError(
+                f"{self.name} cannot be built for another system. Name your own in {self.variable}."
+            )
         console.print(f"Building {self.name} from its crate, which takes minutes")
         super()._fill(lock)
         shutil.rmtree(self._build_folder)
 
     def _download(self, release: str) -> None:
-        asset = f"{self.name}-{platform.machine()}-unknown-linux-musl.tar.gz"
+        asset = f"{self.name}-{self.machine or platform.machine()}-unknown-linux-musl.tar.gz"
         with console.status(f"Downloading {asset}"):
             sums, archive = _get(f"{release}/SHA256SUMS").decode(), _get(f"{release}/{asset}")
         digest = hashlib.sha256(archive).hexdigest()

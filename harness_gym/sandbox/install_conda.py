@@ -8,19 +8,35 @@ from pathlib import Path
 
 import rattler
 
+_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 
-async def install(spec: str, prefix: str, mount: str, downloads: str) -> None:
+
+async def install(spec: str, prefix: str, mount: str, downloads: str, machine: str) -> None:
+    """`machine` is empty for this one, and otherwise names the processor of a Linux."""
     gateway = rattler.Gateway(cache_dir=Path(downloads, "index"))
-    machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)
+    platform = rattler.Platform(_PLATFORMS[machine]) if machine else rattler.Platform.current()
+    system = _oldest_linux() if machine else [each.into_generic() for each in rattler.VirtualPackage.detect()]
+    records = await rattler.solve(
+        ["conda-forge"], [spec], gateway=gateway, platforms=[platform, "noarch"], virtual_packages=system
+    )
     await rattler.install(
         records,
         prefix,
         cache_dir=Path(downloads, "conda"),
         alternative_target_prefix=mount,
+        platform=platform,
         show_progress=False,
     )
     revive_bytecode(Path(prefix))
+
+
+def _oldest_linux() -> list[rattler.GenericVirtualPackage]:
+    return [
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+        )
+        for name, version in {"__unix": "0", "__linux": "4.18", "__glibc": "2.28"}.items()
+    ]
 
 
 def revive_bytecode(prefix: Path) -> None:

@@ -58,10 +58,10 @@ def isolation(network: bool, guest_changes_user: bool) -> Iterator[str]:
         yield from ("--unshare-user", "--disable-userns", "--uid", str(UID), "--gid", str(UID))
 
 
-def environment(runtimes: Sequence[Runtime]) -> Iterator[str]:
+def variables(runtimes: Sequence[Runtime]) -> dict[str, str]:
     folders = [f"{runtime.mount}/bin" for runtime in runtimes if runtime in (NODE, PYTHON)]
     path = ":".join([*folders, "/usr/bin", "/bin", "/usr/sbin", "/sbin"])
-    variables = {
+    return {
         "PATH": path,
         "HOME": HOME,
         "USER": "agent",
@@ -69,7 +69,10 @@ def environment(runtimes: Sequence[Runtime]) -> Iterator[str]:
         "LANG": "C.UTF-8",
         "TZ": "UTC",
     }
-    for name, value in variables.items():
+
+
+def environment(runtimes: Sequence[Runtime]) -> Iterator[str]:
+    for name, value in variables(runtimes).items():
         yield from ("--setenv", name, value)
 
 
@@ -92,7 +95,7 @@ def mounts(
     for path in writable(workdir):
         yield from (*_parent(path), "--size", str(disk), "--tmpfs", path)
     for runtime in runtimes:
-        yield from (*_parent(runtime.mount), "--ro-bind", str(_folder_to_mount(runtime)), runtime.mount)
+        yield from (*_parent(runtime.mount), "--ro-bind", str(source_to_mount(runtime)), runtime.mount)
     # With / read-only the policy cannot replace the programs that a verifier runs.
     yield from ("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/")
 
@@ -117,7 +120,7 @@ def _private_folders() -> list[str]:
     return sorted(str(folder) for folder in inside if inside.isdisjoint(folder.parents))
 
 
-def _folder_to_mount(runtime: Runtime) -> Path:
+def source_to_mount(runtime: Runtime) -> Path:
     folder = runtime.ensure()
     if any(own.is_relative_to(folder) for own in _users_folders()):
         raise SetupError(

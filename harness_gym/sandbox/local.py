@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from pathlib import Path
 from harness_gym.errors import InfraError, SetupError, UsageError
 from harness_gym.sandbox import guest, layout, seccomp
 from harness_gym.sandbox.container import Container
+from harness_gym.sandbox.forking import close_in_forks
 from harness_gym.sandbox.link import Link, SandboxLostError
 from harness_gym.sandbox.runtimes import BUBBLEWRAP, MOUNTS, PYTHON, Runtime
 from harness_gym.sandbox.sandbox import WORKDIR, Sandbox, check_limits, check_test_paths
@@ -31,17 +31,6 @@ _ALLOW_NAMESPACES = """This system does not let you create the namespaces that a
   Ubuntu 23.10 and later:  sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
   Other systems:           sudo sysctl user.max_user_namespaces=15000 (and kernel.unprivileged_userns_clone=1)
   Inside a container:      start the container with --privileged"""
-
-_streams: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_inherited_streams() -> None:
-    """A guest exits when its stream closes, so a forked child must not hold one open."""
-    for stream in list(_streams):
-        stream.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_streams)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,11 +91,11 @@ class _Bubblewrap(Sandbox):
         self._closing: asyncio.Task[None] | None = None
         self._stream, guest_stream = socket.socketpair()
         self._status, status = socket.socketpair()
-        _streams.update([self._stream, self._status])
+        close_in_forks(self._stream, self._status)
         with ExitStack() as ours_to_close, guest_stream, status, status.dup() as go_ahead:
             files = {_GUEST: Path(guest.__file__).read_text(), **layout.etc_files(uid or layout.UID)}
             file_fds = {path: _open_file(text.encode(), ours_to_close) for path, text in files.items()}
-            call_filter = seccomp.no_user_namespaces() if uid else None
+            call_filter = seccomp.no_user_namespaces(os.uname().machine) if uid else None
             filter_fds = [_open_file(call_filter, ours_to_close)] if call_filter else []
             guest_arguments = {
                 "fd": guest_stream.fileno(),

@@ -3,15 +3,16 @@
 import fcntl
 import json
 import os
+import platform
 import shutil
 import stat
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Self
 
 from harness_gym.console import console, plain
 from harness_gym.errors import SetupError, UsageError
@@ -24,6 +25,10 @@ def cache_dir() -> Path:
     return Path(os.environ.get("HARNESS_GYM_CACHE") or default).expanduser().absolute()
 
 
+def _runs_here(machine: str) -> bool:
+    return sys.platform.startswith("linux") and platform.machine() == machine
+
+
 @dataclass(frozen=True)
 class Runtime:
     """A conda-forge package at a pinned version. `program` is relative to the folder that is mounted."""
@@ -33,6 +38,12 @@ class Runtime:
     program: str
     terms: str | None = None
     """Where a proprietary program's terms are. It is installed only on request."""
+    machine: str | None = None
+    """The processor of a container engine that cannot run this machine's programs."""
+
+    def on(self, machine: str) -> Self:
+        """This runtime for Linux on such a processor."""
+        return self if _runs_here(machine) else replace(self, machine=machine)
 
     @property
     def mount(self) -> str:
@@ -50,7 +61,7 @@ class Runtime:
 
     @property
     def prefix(self) -> Path:
-        return cache_dir() / "runtimes" / f"{self.name}-{self.version}"
+        return cache_dir() / "runtimes" / "-".join(filter(None, [self.name, self.version, self.machine]))
 
     def find(self) -> Path | None:
         """What to mount: the user's own copy, or else ours if it is wholly installed."""
@@ -61,7 +72,7 @@ class Runtime:
     def ensure(self, requested: bool = False) -> Path:
         if found := self.find():
             return found
-        if self.terms and not requested:
+        if self.terms and not requested and not replace(self, machine=None).find():
             raise SetupError(
                 f"{self.name} is proprietary, so it does not install itself. "
                 f"Read its terms at {self.terms}, then run: harness-gym install {self.name}"
@@ -89,6 +100,7 @@ class Runtime:
             str(self.prefix),
             self.mount,
             str(cache_dir() / "downloads"),
+            self.machine or "",
         )
         return [sys.executable, "-P", script, *arguments], {}
 
@@ -152,7 +164,8 @@ class NpmRuntime(Runtime):
     scope: str | None = None
 
     def installed_version(self) -> str:
-        """Read from the package, which may be the user's own."""
+        if not os.environ.get(self.variable):
+            return self.version
         return str(json.loads((self.ensure() / "package.json").read_bytes())["version"])
 
     @property
@@ -165,12 +178,18 @@ class NpmRuntime(Runtime):
     def _installer(self) -> tuple[list[str], dict[str, str]]:
         node = NODE.ensure() / "bin"
         options = "--global", f"--prefix={self.prefix}", "--no-audit", "--no-fund", "--loglevel=error"
+        # Install scripts would choose for this machine. Our harnesses run without them.
+        other = ("--os=linux", "--libc=glibc", f"--cpu={npm_cpu(self.machine)}") if self.machine else ()
         env = {
             "PATH": f"{node}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
             "npm_config_cache": str(cache_dir() / "downloads" / "npm"),
-            "npm_config_ignore_scripts": "false",
+            "npm_config_ignore_scripts": "true" if self.machine else "false",
         }
-        return [str(node / "npm"), "install", *options, f"{self._package}@{self.version}"], env
+        return [str(node / "npm"), "install", *options, *other, f"{self._package}@{self.version}"], env
+
+
+def npm_cpu(machine: str) -> str:
+    return "x64" if machine == "x86_64" else "arm64"
 
 
 @dataclass(frozen=True, kw_only=True)

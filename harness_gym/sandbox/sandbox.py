@@ -1,6 +1,7 @@
 """A running sandbox, whatever started it, and what a back end must offer."""
 
 import asyncio
+import platform
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -41,6 +42,7 @@ class Sandbox(ABC):
 
     def __init__(self, link: Link, workdir: str, home: str = HOME) -> None:
         self._link, self.workdir, self.home = link, workdir, home
+        self.machine = platform.machine()
 
     @abstractmethod
     async def with_tests(self, files: Mapping[str, str | bytes], user: str | None = None) -> "Sandbox":

@@ -4,7 +4,6 @@ bubblewrap's own `--disable-userns` works only for a sandbox that is itself in a
 """
 
 import errno
-import platform
 import struct
 
 # The kernel's id for the architecture, and the numbers of clone and unshare.
@@ -15,11 +14,11 @@ _NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16
 _ALLOW, _FAIL = 0x7FFF0000, 0x00050000
 
 
-def no_user_namespaces() -> bytes | None:
+def no_user_namespaces(machine: str) -> bytes | None:
     """A classic BPF program, or None on an architecture that we do not know."""
-    if platform.machine() not in _MACHINES:
+    if machine not in _MACHINES:
         return None
-    architecture, clone, unshare = _MACHINES[platform.machine()]
+    architecture, clone, unshare = _MACHINES[machine]
     allow, forbid, unknown = 9, 10, 11
     # Each is an operation, its operand, and the line to go to if it holds and if not; 0 is the next.
     program = [

@@ -7,16 +7,24 @@ import pytest
 import harness_gym as hg
 from harness_gym.sandbox import Result
 from harness_gym.sandbox.scratch import memory_cgroups
-from tests.support import play, require, task
+from tests.support import IMAGE, play, require, task
 
 COPY = "cp name.txt hello.txt"
-SMALL = hg.LocalSandbox(disk_mb=8, memory_mb=256, processes=64)
+SMALL = {"disk_mb": 8, "memory_mb": 256, "processes": 64}
+PLACES = {
+    "sandboxes": ("ReAct-v0", hg.LocalSandbox(**SMALL)),
+    "warm_gateway": ("OpenClaw-v0", hg.LocalSandbox(**SMALL)),
+    "docker": ("ReAct-v0", hg.DockerSandbox(image=IMAGE, **SMALL)),
+}
 
 
-@pytest.fixture
-def wreck(make, env_id):
+@pytest.fixture(params=PLACES)
+def wreck(make, request):
+    request.getfixturevalue(request.param)
+    env_id, sandbox = PLACES[request.param]
+
     def wreck(*commands, time_limit=120, **fields):
-        env = make(env_id, sandbox=SMALL)
+        env = make(env_id, sandbox=sandbox)
         env.unwrapped.time_limit = time_limit
         results, (_, reward, terminated, truncated, info) = play(env, *commands, task=task(**fields))
         assert (terminated, truncated, info["valid"]) == (True, False, True)
@@ -134,5 +142,5 @@ def test_too_many_processes(wreck):
 def test_too_much_memory(wreck):
     results, *end = wreck("python3 -c 'print(len(b\"x\" * 10**9))'", COPY)
     assert "1000000000" not in results[0]
-    assert ("137" if memory_cgroups() else "MemoryError") in results[0]
+    assert "137" in results[0] or (not memory_cgroups() and "MemoryError" in results[0])
     assert end == [1.0, "finished"]

@@ -1,0 +1,91 @@
+"""The connection to an engine, and the owner's label by which what we make there is found again."""
+
+import functools
+import os
+import secrets
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import docker
+from docker.errors import DockerException
+
+from harness_gym.console import plain
+from harness_gym.errors import InfraError, SetupError
+from harness_gym.sandbox.docker import reaper
+
+T = TypeVar("T")
+
+_connecting = threading.Lock()
+
+
+class Engine:
+    def __init__(self) -> None:
+        try:
+            self.api: Any = docker.from_env(timeout=600, max_pool_size=256).api
+            info = self.api.info()
+        except (DockerException, OSError) as error:
+            where = os.environ.get("DOCKER_HOST", "its usual place")
+            raise SetupError(
+                f"No Docker engine answers at {where}. Install and start Docker, make sure that `docker ps` "
+                f"works for you, or set DOCKER_HOST. The cause: {plain(str(error))[-300:]}"
+            ) from None
+        if info["OSType"] != "linux":
+            raise SetupError("The Docker engine runs Windows containers. Switch it to Linux containers.")
+        self.id, self.cpus, self.machine = str(info["ID"]), int(info["NCPU"]), str(info["Architecture"])
+        self._locks: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
+        self._done: dict[Hashable, Any] = {}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """For whatever must not outlive this process."""
+        return self.once("labels", _start_reaper)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave the first time that it worked. Other threads wait for it."""
+        with self._locks[key]:
+            if key not in self._done:
+                self._done[key] = make()
+            made: T = self._done[key]
+            return made
+
+    def forget(self) -> None:
+        """After an error, since images and volumes may have been pruned meanwhile."""
+        self._done = {key: value for key, value in self._done.items() if key == "labels"}
+
+
+def connect() -> Engine:
+    with _connecting:
+        return _engine(os.getpid(), os.environ.get("DOCKER_HOST"))
+
+
+@functools.cache
+def _engine(pid: int, host: str | None) -> Engine:
+    return Engine()
+
+
+@contextmanager
+def doing(work: str) -> Iterator[None]:
+    """An engine's failure is never the policy's."""
+    try:
+        yield
+    except (DockerException, OSError) as error:
+        why = getattr(error, "explanation", None) or error
+        raise InfraError(f"Docker could not {work}: {plain(str(why))[-2000:]}") from error
+
+
+def _start_reaper() -> dict[str, str]:
+    owner = f"{reaper.this_machine()}/{os.getpid()}/{secrets.token_hex(4)}"
+    subprocess.Popen(
+        [sys.executable, "-P", Path(reaper.__file__), str(os.getpid()), owner],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    return {reaper.OWNER: owner}

@@ -1,0 +1,141 @@
+"""The containers of one sandbox, with their network and volumes. All of this blocks."""
+
+import secrets
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from docker.errors import APIError, DockerException
+from docker.types import Mount
+
+from harness_gym.console import plain
+from harness_gym.errors import InfraError
+from harness_gym.sandbox.container import Container, Healthcheck
+from harness_gym.sandbox.docker import images, reaper
+from harness_gym.sandbox.docker.archives import archive
+from harness_gym.sandbox.docker.engine import Engine, doing
+from harness_gym.sandbox.docker.settings import DockerSandbox
+
+POLL_SECONDS = 0.2
+_GROUP = "harness-gym.sandbox"
+_ONE_RUN_SECONDS = 600
+
+
+class Group:
+    def __init__(self, engine: Engine, settings: DockerSandbox) -> None:
+        self.engine, self.settings, self._api = engine, settings, engine.api
+        self.ids: dict[str, str] = {}
+        self._name = f"harness-gym-{secrets.token_hex(6)}"
+        self._labels = {**engine.labels, _GROUP: self._name}
+        self._network, self._shares = "none", False
+        self._making, self._removed = threading.Lock(), False
+
+    def connect(self, spec: Container, outside: bool) -> None:
+        """Make the network. Services need one of their own, in which to find each other by name."""
+        self._network = "bridge" if outside else "none"
+        if spec.services:
+            with self._making, doing("make a network"):
+                self._check_wanted()
+                self._api.create_network(self._name, internal=not outside, labels=self._labels)
+                self._network, self._shares = self._name, True
+
+    def create(self, name: str, spec: Container, image: str, host: dict[str, Any], **config: Any) -> str:
+        """`host` and `config` are as the SDK takes them, and win over `spec`."""
+        api, settings = self._api, self.settings
+        cpus, memory = settings.cpus or spec.cpus, (settings.memory_mb or spec.memory_mb or 4096) << 20
+        shared = [Mount(path, f"{self._name}-{volume}") for path, volume in spec.volumes.items()]
+        host = {
+            "network_mode": self._network,
+            "nano_cpus": int(min(cpus, self.engine.cpus) * 1e9) if cpus else None,
+            "mem_limit": memory,
+            "memswap_limit": memory,
+            "pids_limit": settings.processes,
+            **host,
+            "mounts": [*host.get("mounts", ()), *shared],
+        }
+        if host["network_mode"] == self._name:
+            endpoint = api.create_endpoint_config(aliases=[name, *spec.aliases])
+            config["networking_config"] = api.create_networking_config({self._name: endpoint})
+        defaults = {"environment": dict(spec.env), "user": spec.user, "healthcheck": {"test": ["NONE"]}}
+        with self._making, doing(f"make the container {name!r}"):
+            self._check_wanted()
+            for mount in shared:
+                self._shares = True
+                api.create_volume(mount["Source"], labels=self._labels)
+            self.ids[name] = api.create_container(
+                image,
+                host_config=api.create_host_config(**host),
+                labels=self._labels,
+                use_config_proxy=False,  # The user's proxy settings may hold a password.
+                **defaults | config,
+            )["Id"]
+            if spec.copies:
+                with archive({path.lstrip("/"): source for path, source in spec.copies.items()}) as data:
+                    api.put_archive(self.ids[name], "/", data)
+        return self.ids[name]
+
+    def start_service(self, name: str, spec: Container) -> None:
+        image = images.get(self.engine, spec.image)
+        program = {"entrypoint": _listed(spec.entrypoint), "command": _listed(spec.command)}
+        host = {"log_config": {"type": "json-file", "config": {"max-size": "1m"}}}
+        id = self.create(name, spec, image["Id"], host, hostname=name, working_dir=spec.workdir, **program)
+        check = spec.healthcheck or _healthcheck_of(image)
+        with doing(f"start the service {name!r}"):
+            self._api.start(id)
+            if spec.runs_once:
+                problem = "failed" if self._api.wait(id, _ONE_RUN_SECONDS)["StatusCode"] else None
+            else:
+                problem = self._until_healthy(id, check) if check else None
+            if problem:
+                log = plain(self._api.logs(id, tail=50).decode(errors="replace")[-2000:])
+                raise InfraError(f"The service {name!r} {problem}. The end of its log:\n{log}")
+
+    def remove(self) -> None:
+        with (
+            self._making,
+            suppress(DockerException, OSError),
+        ):  # If the engine is down, the reaper tries again.
+            self._removed = True
+            for id in reversed(self.ids.values()):
+                with suppress(APIError):
+                    self._api.remove_container(id, force=True, v=True)
+            if self._shares:
+                reaper.remove_all(self._api, f"{_GROUP}={self._name}")
+
+    def _check_wanted(self) -> None:
+        if self._removed:
+            raise InfraError("The sandbox was closed while it started.")
+
+    def _until_healthy(self, id: str, check: Healthcheck) -> str | None:
+        deadline = time.monotonic() + check.patience
+        while self._api.inspect_container(id)["State"]["Running"]:
+            with suppress(APIError):  # It may end meanwhile.
+                if self._passes(id, check):
+                    return None
+            if time.monotonic() > deadline:
+                return f"was not healthy after {check.patience:g} s"
+            time.sleep(POLL_SECONDS)
+        return "ended before it was healthy"
+
+    def _passes(self, id: str, check: Healthcheck) -> bool:
+        run, deadline = self._api.exec_create(id, list(check.argv)), time.monotonic() + check.timeout
+        self._api.exec_start(run, detach=True)
+        while (code := self._api.exec_inspect(run)["ExitCode"]) is None and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return bool(code == 0)
+
+
+def _listed(words: Sequence[str] | None) -> list[str] | None:
+    return None if words is None else list(words)
+
+
+def _healthcheck_of(image: images.Image) -> Healthcheck | None:
+    check = image["Config"].get("Healthcheck") or {}
+    kind, *words = check.get("Test") or ["NONE"]
+    if kind == "NONE":
+        return None
+    interval, timeout = ((check.get(key) or 30e9) / 1e9 for key in ("Interval", "Timeout"))
+    patience = check.get("StartPeriod", 0) / 1e9 + (check.get("Retries") or 3) * (interval + timeout)
+    return Healthcheck(["/bin/sh", "-c", *words] if kind == "CMD-SHELL" else words, timeout, patience)

@@ -1,0 +1,159 @@
+"""Images: pulled if they are missing, or built once for each content."""
+
+import io
+import os
+import re
+import shutil
+import subprocess
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from docker.errors import APIError, NotFound
+from docker.utils.build import exclude_paths
+
+from harness_gym.console import console, plain
+from harness_gym.errors import InfraError
+from harness_gym.sandbox.container import Build
+from harness_gym.sandbox.docker.archives import archive, digest
+from harness_gym.sandbox.docker.engine import Engine, doing
+from harness_gym.sandbox.layout import UID
+from harness_gym.sandbox.sandbox import HOME
+
+Image = dict[str, Any]
+"""As the engine describes it."""
+
+LABELS = {"harness-gym.cache": ""}
+
+_NEEDS_BUILDKIT = re.compile(
+    r"""^\s*(?:(?:RUN|COPY|ADD)\s(?:.*\\\n)*.*(?<!<)<<-?["']?\w+["']?(?:\s|$)
+    |(?:RUN|COPY|ADD)(?:\s+--\S+)*\s+--(?:mount|chmod|link|network|checksum|parents|exclude))""",
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_WITH_AGENT = f"""FROM {{base}}
+USER 0
+RUN sed -i '/^[^:]*:[^:]*:{UID}:/d' /etc/passwd /etc/group \\
+ && echo 'agent:x:{UID}:{UID}::{HOME}:/bin/bash' >> /etc/passwd && echo 'agent:x:{UID}:' >> /etc/group \\
+ && mkdir -p /tests && for d in /var/tmp /run/lock; do [ ! -d $d ] || chmod o-w $d; done
+"""
+
+
+def get(engine: Engine, source: str | Build) -> Image:
+    """A build's folder is read once in each process."""
+    if isinstance(source, str):
+        return engine.once(source, lambda: _find(engine, source) or _pull(engine, source))
+    return engine.once(repr(source), lambda: _from_folder(engine, source))
+
+
+def with_agent(engine: Engine, name: str) -> Image:
+    """For tasks without an image: it has our user, who can write only where we mount something."""
+
+    def make() -> Image:
+        dockerfile = _WITH_AGENT.format(base=get(engine, name)["Id"])
+        tag = f"harness-gym:{digest(Path(), [], dockerfile)}"
+        return _find(engine, tag) or _build(engine, tag, name, fileobj=io.BytesIO(dockerfile.encode()))
+
+    return engine.once(("with agent", name), make)
+
+
+def empty(engine: Engine) -> str:
+    """For containers that only hold a volume, and never start."""
+    if not _find(engine, name := "harness-gym:empty"):
+        with archive({}) as nothing:
+            engine.api.import_image_from_data(nothing.read(), *name.split(":"))
+    return name
+
+
+def remove_cached(engine: Engine) -> None:
+    """Remove the images that we built and the volumes of runtimes, unless they are in use."""
+    ours = {"label": list(LABELS)}
+    with doing("remove our images and volumes"):
+        for image in engine.api.images(name="harness-gym"):
+            with suppress(APIError):
+                engine.api.remove_image(image["Id"])
+        for volume in engine.api.volumes(filters=ours)["Volumes"] or ():
+            with suppress(APIError):
+                engine.api.remove_volume(volume["Name"])
+    engine.forget()
+
+
+def _find(engine: Engine, name: str) -> Image | None:
+    with doing(f"look up the image {name!r}"):
+        try:
+            return dict(engine.api.inspect_image(name))
+        except NotFound:
+            return None
+
+
+def _pull(engine: Engine, name: str) -> Image:
+    console.print(f"Pulling {plain(name)}")
+    with doing(f"pull {name}"):
+        try:
+            errors = [e["error"] for e in engine.api.pull(name, stream=True, decode=True) if "error" in e]
+        except APIError as error:
+            errors = [error.explanation]
+    if found := _find(engine, name):
+        return found
+    raise InfraError(
+        f"The engine has no image {name!r}, and cannot pull it: {plain(' '.join(errors))}\n"
+        "Check the name and `docker login`, or build or load the image yourself."
+    )
+
+
+def _from_folder(engine: Engine, build: Build) -> Image:
+    folder, dockerfile = build.context.resolve(), build.context.resolve() / build.dockerfile
+    if not dockerfile.is_file():
+        raise InfraError(f"There is no {dockerfile} to build an image from.")
+    with doing(f"read {folder}"):
+        recipe = dockerfile.read_text("utf-8-sig", errors="replace")
+        names = exclude_paths(str(folder), _ignored(folder), build.dockerfile)
+        tag = f"harness-gym:{digest(folder, names, recipe, sorted(build.args.items()), build.target)}"
+    if found := _find(engine, tag):
+        return found
+    if _NEEDS_BUILDKIT.search(recipe):
+        return _build_with_cli(engine, tag, build)
+    options = {"dockerfile": build.dockerfile, "buildargs": dict(build.args), "target": build.target}
+    return _build(engine, tag, str(dockerfile), path=str(folder), **options)
+
+
+def _ignored(folder: Path) -> list[str]:
+    file = folder / ".dockerignore"
+    lines = map(str.strip, file.read_text("utf-8-sig").splitlines()) if file.is_file() else ()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def _build(engine: Engine, tag: str, what: str, **options: Any) -> Image:
+    console.print(f"Building an image from {plain(what)}")
+    log: deque[str] = deque(maxlen=200)
+    with doing(f"build {what}"):
+        for event in engine.api.build(tag=tag, labels=LABELS, rm=True, forcerm=True, decode=True, **options):
+            log.append(event.get("stream") or event.get("error") or "")
+    return _built(engine, tag, what, "".join(log))
+
+
+def _build_with_cli(engine: Engine, tag: str, build: Build) -> Image:
+    """The SDK drives only the classic builder, which lacks here-documents and mounts."""
+    dockerfile = build.context / build.dockerfile
+    if not shutil.which("docker"):
+        raise InfraError(f"{dockerfile} needs BuildKit. Install the `docker` command, with buildx.")
+    console.print(f"Building an image from {plain(str(dockerfile))}, with BuildKit")
+    options = [f"--tag={tag}", f"--file={dockerfile}", *(f"--label={name}=" for name in LABELS)]
+    options += [f"--build-arg={name}={value}" for name, value in build.args.items()]
+    options += [f"--target={build.target}"] if build.target else []
+    result = subprocess.run(
+        ["docker", "build", "--progress=plain", *options, str(build.context.absolute())],
+        env=os.environ | {"DOCKER_BUILDKIT": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    return _built(engine, tag, f"{dockerfile}, which needs BuildKit", result.stdout.decode(errors="replace"))
+
+
+def _built(engine: Engine, tag: str, what: str, log: str) -> Image:
+    if found := _find(engine, tag):
+        return found
+    raise InfraError(
+        f"Could not build an image from {what}. The end of the log:\n{plain(log[-3000:]).strip()}"
+    )

@@ -1,0 +1,48 @@
+"""What each kind of guest container is given, as the SDK's `host_config` and other arguments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from docker.types import Mount
+
+from harness_gym.sandbox import layout
+from harness_gym.sandbox.docker.entry import PRIVATE
+from harness_gym.sandbox.runtimes import Runtime
+
+Arguments = tuple[dict[str, Any], dict[str, Any]]
+
+LOGS = "logs/agent", "logs/artifacts", "logs/verifier"
+"""Folders that tasks in images expect to find."""
+
+
+def without_image(workdir: str, disk_mb: int, runtimes: Sequence[Runtime]) -> Arguments:
+    """As a local sandbox is: an ordinary user, and a few writable folders held in memory."""
+    layout.check_workdir(workdir)
+    options = f"exec,size={disk_mb}m,uid={layout.UID},gid={layout.UID}"
+    host = {
+        "cap_drop": ["ALL"],
+        "security_opt": ["no-new-privileges"],
+        "tmpfs": {path: options for path in layout.writable(workdir) if path != "/dev/shm"},
+        "shm_size": disk_mb << 20,
+    }
+    environment = layout.variables(runtimes)
+    environment["PATH"] += ":/usr/local/bin"
+    return host, {"user": f"{layout.UID}:{layout.UID}", "environment": environment, "hostname": "sandbox"}
+
+
+def in_image(needs_view: bool) -> Arguments:
+    """A mount point cannot be moved or replaced, so the verifier's own mounts can be laid over these."""
+    if not needs_view:
+        return {}, {}
+    return {"mounts": [Mount("/logs", None)], "tmpfs": dict.fromkeys(PRIVATE, "exec,mode=1777")}, {}
+
+
+def verifiers_view(agent: str) -> Arguments:
+    """See entry.py."""
+    host = {
+        "pid_mode": f"container:{agent}",
+        "network_mode": f"container:{agent}",
+        "cap_add": ["SYS_ADMIN", "SYS_PTRACE", "LEASE"],
+        "security_opt": ["apparmor=unconfined", "label=disable"],
+    }
+    return host, {"user": "0:0"}
