@@ -109,8 +109,10 @@ hits = [h for h in hits if h.{field} != "{noise}"]
 print(json.dumps({{
 {answers}}}, indent=2))
 """
-_COMPRESS = "python3 -IS -c 'import gzip, sys; "
-"sys.stdout.buffer.write(gzip.compress(sys.stdin.buffer.read(), mtime=0))'"
+_COMPRESS = (
+    "python3 -IS -c 'import gzip, sys; "
+    "sys.stdout.buffer.write(gzip.compress(sys.stdin.buffer.read(), mtime=0))'"
+)
 
 
 def logs(draw: Draw) -> Job:

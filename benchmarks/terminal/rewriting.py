@@ -38,7 +38,8 @@ def purge(draw: Draw) -> Job:
                 (old.author, old.subject, contents({p: text for p, text in old.files.items() if p != secret}))
                 for old in _lineage(refs[ref])
             ]
-            if ref == "heads/main" and found[-1][2].pop(".gitignore", None) and len(found) > len(expected):
+            if ref == "heads/main" and len(found) > len(expected):
+                found[-1][2].pop(".gitignore", None)
                 expected.append((*found[-1][:2], expected[-1][2]))
             return found == expected
 
