@@ -3,7 +3,6 @@
 import pkgutil
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from harness_gym import background
 from harness_gym.diagnosis.finding import Finding
@@ -21,7 +20,7 @@ def check_machine() -> Iterator[Finding]:
     docker = _docker()
     for finding in _sandbox():
         # Docker takes the place of a local sandbox that cannot start.
-        yield replace(finding, level="note") if finding.level == "FAIL" and docker.level == "ok" else finding
+        yield finding._replace(level="note") if finding.level == "FAIL" and docker.level == "ok" else finding
     yield docker
     for env_id, entry_point in ENVS.items():
         if runtimes := pkgutil.resolve_name(entry_point).harness_type.runtimes:

@@ -1,6 +1,6 @@
 """Every harness and profile on a task of every family: solutions must score 1, and doing nothing 0.
 
-python tests/envs/matrix.py [ENV_ID ...]
+python tests/envs/matrix.py [ENV_ID ...] [SUITE ...]
 """
 
 import itertools
@@ -28,7 +28,8 @@ def surprises(pool):
 
 if __name__ == "__main__":
     failed = False
-    for env_id, profile, suite in itertools.product(sys.argv[1:] or ENVS, ["lean", "stock"], SUITES):
+    env_ids, suites = ([name for name in sys.argv if name in known] or known for known in (ENVS, SUITES))
+    for env_id, profile, suite in itertools.product(env_ids, ["lean", "stock"], suites):
         with gym.make_vec(env_id, num_envs=2, profile=profile, tasks=one_of_each_family(suite)) as pool:
             found = surprises(pool)
         print(f"{env_id} {profile} {suite}: {len(pool.tasks)} families, {found or 'as expected'}", flush=True)

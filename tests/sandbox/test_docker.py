@@ -51,12 +51,12 @@ def dockerfile(folder, text):
 
 
 def test_an_image_keeps_its_workdir_variables_user_and_entrypoint(make, tmp_path):
-    recipe = """RUN useradd -m ada && install -d -o ada /srv/app
+    recipe = """RUN echo ada:x:500:500::/home/ada:/bin/sh >> /etc/passwd && install -d -o ada /srv/app /home/ada
 ENV COLOUR=red
 WORKDIR /srv/app
 USER ada
-ENTRYPOINT ["sh", "-c", "touch /tmp/entered; exec \\"$@\\"", "-"]"""
-    look = "until [ -e /tmp/entered ]; do sleep 0.01; done; echo $PWD $COLOUR $HOME $(whoami); command -v python3"
+ENTRYPOINT ["sh", "-c", "touch /tmp/in; exec \\"$@\\"", "-"]"""
+    look = "until [ -e /tmp/in ]; do sleep 0.01; done; echo $PWD $COLOUR $HOME $(whoami); command -v python3"
     results, (_, reward, *_) = play(make(), look, COPY, task=task(image=dockerfile(tmp_path, recipe)))
     assert (results[0], reward) == ("/srv/app red /home/ada ada\n[exit code 1]", 1)
 
@@ -90,7 +90,8 @@ def test_what_needs_buildkit(line, needs):
     assert bool(images._NEEDS_BUILDKIT.search(f"FROM a\n{line}\n")) == needs
 
 
-def test_buildkit_builds_what_the_classic_builder_cannot(make, tmp_path):
+def test_buildkit_builds_what_the_classic_builder_cannot(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"/usr/bin:{os.environ['PATH']}")  # The command that came with the engine.
     folder = dockerfile(tmp_path, "COPY --chmod=711 Dockerfile /copy")
     assert play(make(), "stat -c %a /copy", task=task(image=folder))[0] == ["711"]
 
@@ -149,7 +150,7 @@ def test_the_verifiers_folders_are_private_but_services_are_up(agent, verifier):
     done; mv /logs /l; mv /logs/verifier /logs/v; mv /tests /t; done > /tmp/seen 2> /dev/null &"""
     with started(DOCKER, container=replace(PLAIN, user=agent)) as sandbox:
         sh(sandbox, f"{SERVE.replace('80', '8080')} > /dev/null 2>&1 & {plant}")
-        test = "sleep 0.5; cat < /dev/tcp/127.0.0.1/8080; ls /logs/verifier; echo 0 > /logs/verifier/reward; sleep 0.3"
+        test = "cd /logs/verifier; sleep 0.5; cat < /dev/tcp/127.0.0.1/8080; ls; echo 0 > reward; sleep 0.3"
         view = background.run(sandbox.with_tests({"test.sh": test, "secret": "42"}, verifier))
         assert sh(view, "bash /tests/test.sh; whoami").stdout == f"hello\n{verifier or 'root'}\n"
         assert background.run(view.read("/logs/verifier/reward")) == b"0\n"

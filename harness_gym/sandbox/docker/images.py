@@ -154,6 +154,7 @@ def _build_with_cli(engine: Engine, tag: str, build: Build) -> Image:
 def _built(engine: Engine, tag: str, what: str, log: str) -> Image:
     if found := _find(engine, tag):
         return found
+    log = re.sub(r"\x1b\[[0-9;]*m", "", log)
     raise InfraError(
         f"Could not build an image from {what}. The end of the log:\n{plain(log[-3000:]).strip()}"
     )
