@@ -1,7 +1,6 @@
 """A harness turned inside out: one `step` is one of its model calls."""
 
 import asyncio
-import copy
 import hashlib
 import json
 import math
@@ -19,6 +18,7 @@ import gymnasium as gym
 from harness_gym import background
 from harness_gym.console import plain
 from harness_gym.envs.attempt import Attempt, Ending, PendingCall, UsersTurn
+from harness_gym.envs.copying import copy_json, copy_messages
 from harness_gym.envs.harness import Harness
 from harness_gym.errors import InfraError, UsageError, unknown
 from harness_gym.messages import Action, Message, Observation, Reply, to_reply
@@ -155,7 +155,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
     def end(self) -> End:
         """What the verifier sees. It works until the next `reset`."""
         assert self._started.sandbox
-        return End(self._started.sandbox, self._started.toolbox, copy.deepcopy(self._messages))
+        return End(self._started.sandbox, self._started.toolbox, copy_messages(self._messages))
 
     @property
     def settings(self) -> dict[str, float | str | None]:
@@ -243,14 +243,15 @@ class HarnessEnv(gym.Env[Observation, Action]):
         # Side calls are steps, but the answer and the last observation come from the main conversation.
         if call.request.kind == "main" or self._request is None:
             self._request, self._messages = call.request, messages
-        replied = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        self._print(messages[max(replied, default=-1) + 1 :])
+        if self.render_mode == "human":
+            replied = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+            self._print(messages[max(replied, default=-1) + 1 :])
         return self._observe(call.request, messages)
 
     def _observe(self, request: Request, messages: list[Message]) -> tuple[Observation, dict[str, Any]]:
-        observation: Observation = {"messages": messages, "tools": request.observation["tools"]}
-        info = {"task_id": self.task.id, "call": request.kind, "sampling": request.sampling}
-        return copy.deepcopy((observation, info))
+        tools, sampling = copy_json([request.observation["tools"], request.sampling])
+        info = {"task_id": self.task.id, "call": request.kind, "sampling": sampling}
+        return {"messages": copy_messages(messages), "tools": tools}, info
 
     def _end(self, ending: Ending) -> StepResult:
         self._pending = None

@@ -12,6 +12,7 @@ ENVS = {
     "ClaudeCode-v0": "harness_gym.envs.harnesses.claude_code:ClaudeCodeEnv",
     "ZeroClaw-v0": "harness_gym.envs.harnesses.zeroclaw:ZeroClawEnv",
     "ReAct-v0": "harness_gym.envs.harnesses.react:ReActEnv",
+    "Terminal-v0": "harness_gym.envs.terminal:TerminalEnv",
 }
 
 

@@ -1,7 +1,9 @@
 """`harness-gym run`"""
 
+import inspect
 import itertools
 import os
+import pkgutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,11 +18,12 @@ from harness_gym.console import console, plain
 from harness_gym.episodes import episode_path, make_folder, save_episode
 from harness_gym.errors import UsageError, unknown
 from harness_gym.messages import Action, Observation, Policy, tool_call
+from harness_gym.registration import ENVS
 
 
 def run(
     env: Annotated[str, typer.Option(help="The env's id.")] = "OpenClaw-v0",
-    tasks: Annotated[str, typer.Option(help=TASKS_HELP)] = "files",
+    tasks: Annotated[str | None, typer.Option(help=f"{TASKS_HELP} By default, the env's own.")] = None,
     task: Annotated[str | None, typer.Option(help="A task's id. By default --seed draws one.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     model: Annotated[
@@ -32,7 +35,7 @@ def run(
     ] = None,
     solution: Annotated[bool, typer.Option("--solution", help="Play the task's solution.")] = False,
     profile: Profile = "lean",
-    max_steps: Annotated[int, typer.Option(min=1)] = 50,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="By default, the env's own.")] = None,
     out: Annotated[Path | None, typer.Option(help="A folder to keep the episode in.")] = None,
 ) -> None:
     """Show one episode as it happens, played by a model, by the task's solution, or else by you."""
@@ -41,10 +44,9 @@ def run(
     if base_url and not model:
         raise UsageError("--base-url needs --model, the server's name for the model.")
     folder = make_folder(out) if out else None
-    chosen = _choose(hg.load_tasks(tasks), task, seed)
-    with gym.make(
-        env_id(env), tasks=chosen, profile=profile, max_steps=max_steps, render_mode="human"
-    ) as made:
+    chosen = _choose(hg.load_tasks(tasks or _default_tasks(env_id(env))), task, seed)
+    limits: dict[str, Any] = {"max_steps": max_steps} if max_steps else {}
+    with gym.make(env_id(env), tasks=chosen, profile=profile, render_mode="human", **limits) as made:
         policy: Policy | Literal["solution"] = "solution" if solution else _Keyboard(made)
         if model and base_url:
             policy = hg.load_policy(model, base_url=base_url, api_key=os.environ.get("HARNESS_GYM_API_KEY"))
@@ -59,6 +61,10 @@ def run(
         raise hg.InfraError(episode.error)
     if episode.error:
         console.print(plain(episode.error))
+
+
+def _default_tasks(env: str) -> str:
+    return str(inspect.signature(pkgutil.resolve_name(ENVS[env])).parameters["tasks"].default)
 
 
 def _choose(tasks: list[hg.Task], wanted: str | None, seed: int) -> hg.Task:

@@ -112,6 +112,9 @@ class Guest:
                     self.processes[channel] = Process(self, channel, body, **request)
                 case "spawn":
                     self.processes[channel] = Spawned(self, channel, **request)
+                case "kill_foreground":
+                    kill_foreground(**request)
+                    self.send(END, channel, pack({}))
                 case "connect":
                     address = request.get("host", "127.0.0.1"), request["port"]
                     Tunnel(self, channel, without_delay(socket.create_connection(address, 10)))
@@ -350,10 +353,19 @@ def kill_tree(root: int) -> None:
         found = set()
         for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - doomed:
             with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
-                _, parent, _, session, *_ = file.read().rpartition(b")")[2].split()
-                if int(parent) in doomed or int(session) in doomed:
+                parent_group_and_session = map(int, file.read().rpartition(b")")[2].split()[1:4])
+                if not doomed.isdisjoint(parent_group_and_session):
                     found.add(pid)
     signal_all(doomed, signal.SIGKILL)
+
+
+def kill_foreground(shells: list[int]) -> None:
+    signal_all(set(shells), signal.SIGSTOP)
+    with open(f"/proc/{shells[0]}/stat", "rb") as file:
+        group = int(file.read().rpartition(b")")[2].split()[5])
+    if group > 0 and group not in shells:
+        kill_tree(group)
+    signal_all({*shells, *(-shell for shell in shells)}, signal.SIGKILL)
 
 
 def signal_all(pids: set[int], number: int) -> None:

@@ -150,6 +150,10 @@ class Sandbox(ABC):
         command = {"argv": list(argv), "env": dict(env or {}), "cwd": self.workdir}
         self._link.tunnel({"op": "spawn", "terminal": terminal, **command}, protocol)
 
+    async def kill_foreground(self, shells: Sequence[int]) -> None:
+        """Kill a terminal's shells, given outermost first, and its foreground job, but no other job."""
+        await self._ask({"op": "kill_foreground", "shells": list(shells)})
+
     async def exchange(self, port: int, data: bytes) -> bytes:
         """Send to a loopback port in the sandbox, and return all that comes back until it hangs up."""
         answer = bytearray()

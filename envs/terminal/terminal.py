@@ -1,0 +1,129 @@
+"""The `bash` and `keys` tools, over a shell that is replaced when it exits."""
+
+import time
+
+from harness_gym.envs.terminal.keys import to_bytes
+from harness_gym.envs.terminal.output import Output
+from harness_gym.envs.terminal.screen import Screen
+from harness_gym.envs.terminal.shell import Shell, State
+from harness_gym.errors import InfraError
+from harness_gym.sandbox import Sandbox
+
+_START_SECONDS = 60
+_ENTER_SECONDS, _ENTER_BYTES_PER_SECOND = 20, 10_000
+_CLEAR_SECONDS = 2
+_QUIET_SECONDS, _QUIET_SECONDS_AT_A_PROMPT, _SETTLE_SECONDS = 0.3, 0.05, 2
+
+_WAYS_ON = "Wait for it with an empty command, type into it with keys, or interrupt it with the keys <C-c>."
+_NEW_SHELL = "A new shell has started in {}, without the old one's variables."
+
+
+class Terminal:
+    def __init__(self, sandbox: Sandbox, screen: Screen, max_output: int) -> None:
+        self._sandbox, self._screen, self._output = sandbox, screen, Output(max_output)
+        self._shell = Shell(sandbox, screen, self._output, users_bashrc=True)
+        self._keys_may_linger = False
+
+    async def open(self) -> None:
+        if problem := await self._await_first_prompt():
+            await self._sandbox.ping()
+            raise InfraError(problem)
+
+    async def close(self) -> None:
+        await self._shell.stop()
+
+    async def bash(self, command: str, timeout: float) -> str:
+        if "\0" in command:
+            return "Error: a command cannot hold a NUL character."
+        if not command.strip():
+            return await self._result(timeout) or "[Nothing is running.]"
+        if self._shell.state is State.RUNNING:
+            return f"[Not run: the last command is still running. {_WAYS_ON}]"
+        await self._clear_the_line()
+        earlier = self._output.take(), await self._ending()
+        if self._shell.state is State.EXITED:
+            return _lines(*earlier)
+        return _lines(
+            _lines("[Before this command:]", *earlier, "[This command:]") if earlier[1] else "",
+            await self._run(command, timeout),
+        )
+
+    async def keys(self, keys: str, wait: float | None) -> str:
+        shell = self._shell
+        if typed := to_bytes(keys):
+            self._keys_may_linger = True
+            shell.type(typed)
+        await self._settle(_SETTLE_SECONDS if wait is None else wait, patient=wait is not None, typed=typed)
+        self._output.take()
+        note = "[still running]" if shell.state is State.RUNNING else await self._ending()
+        return _lines(await self._screen.text(), note) or "[The screen is empty.]"
+
+    async def _run(self, command: str, timeout: float) -> str:
+        shell = self._shell
+        shell.enter(command)
+        patience = _ENTER_SECONDS + len(command) / _ENTER_BYTES_PER_SECOND
+        await shell.until(lambda: shell.state is not State.ENTERING, patience)
+        if shell.state is State.ENTERING:
+            await shell.stop()
+            return f"[The shell did not take the command. {await self._restart()}]"
+        return await self._result(timeout)
+
+    async def _result(self, timeout: float) -> str:
+        shell = self._shell
+        await shell.until(lambda: shell.state is State.IDLE, timeout)
+        if shell.state is not State.RUNNING:
+            return _lines(self._output.take(), await self._ending())
+        drawing, text = self._output.is_drawing, self._output.take()
+        note = f"[Still running after {timeout:g} s. {_WAYS_ON}]"
+        return _lines(await self._screen.text() if drawing else text, note)
+
+    async def _ending(self) -> str:
+        """How the last command or the shell ended, if the model has not been told yet."""
+        code, self._shell.code = self._shell.code, None
+        told = "" if code is None else f"[exit code {code}]"
+        if self._shell.state is State.EXITED:
+            return _lines(told, f"[The shell exited. {await self._restart()}]")
+        return told
+
+    async def _settle(self, seconds: float, patient: bool, typed: bytes) -> None:
+        """Wait until the screen is still. If `patient`, also until the command has ended."""
+        shell, started, prompts = self._shell, time.monotonic(), self._shell.prompts
+        while shell.state is not State.EXITED and (now := time.monotonic()) < started + seconds:
+            at_a_prompt = shell.state is State.IDLE and (shell.prompts > prompts or not typed)
+            quiet = _QUIET_SECONDS_AT_A_PROMPT if at_a_prompt else _QUIET_SECONDS
+            end = min(max(shell.last_output, started) + quiet, started + seconds)
+            if patient and shell.state is State.RUNNING:
+                end = started + seconds
+            if end <= now:
+                return
+            await shell.until(lambda seen=shell.prompts: shell.prompts > seen, end - now)  # type: ignore[misc]
+
+    async def _clear_the_line(self) -> None:
+        """Half a line or an open quote, left by `keys`, would become part of the next command."""
+        shell, prompts = self._shell, self._shell.prompts
+        if self._keys_may_linger:
+            self._keys_may_linger = False
+            shell.type(b"\x03")
+            await shell.until(lambda: shell.prompts > prompts, _CLEAR_SECONDS)
+            if shell.prompts == prompts:  # It ignores Ctrl-C.
+                shell.type(b"\x05\x15")
+
+    async def _restart(self) -> str:
+        for users_bashrc in True, False:
+            self._shell = Shell(self._sandbox, self._screen, self._output, users_bashrc)
+            if not (problem := await self._await_first_prompt()):
+                return _NEW_SHELL.format(self._sandbox.workdir)
+        return str(problem)
+
+    async def _await_first_prompt(self) -> str | None:
+        shell = self._shell
+        await shell.until(lambda: shell.state is State.IDLE, _START_SECONDS)
+        said, shell.code = self._output.take(), None
+        if shell.state is State.IDLE:
+            return None
+        await shell.stop()
+        return f"bash did not start: {said[-500:] or 'it showed no prompt.'}"
+
+
+def _lines(*parts: str) -> str:
+    return "\n".join(filter(None, parts))
