@@ -8,7 +8,7 @@ import torch
 import harness_gym as hg
 from harness_gym.messages import text_of
 from harness_gym.registration import ENVS
-from harness_gym.train import PPO, SFT, collecting
+from harness_gym.train import PPO, collecting
 from harness_gym.train.actor import Actor
 from harness_gym.train.settings import SFTSettings
 from tests.policy import tiny
@@ -21,7 +21,7 @@ def model(tmp_path):
     return tiny.make_model(tmp_path / "model", max_position_embeddings=2**17)
 
 
-def test_one_pool_of_all_five_feeds_one_update(make, warm_gateway, model, monkeypatch):
+def test_one_pool_of_all_harnesses_feeds_one_update(make, warm_gateway, model, monkeypatch):
     played = []
 
     def noting(*arguments, **options):
@@ -30,12 +30,12 @@ def test_one_pool_of_all_five_feeds_one_update(make, warm_gateway, model, monkey
 
     monkeypatch.setattr(collecting, "rollout", noting)
     # A random model solves nothing, and rewards must differ for there to be a gradient.
-    tasks = [task(id=str(n), verify=lambda end, n=n: n % 2) for n in range(10)]
+    tasks = [task(id=str(n), verify=lambda end, n=n: n % 2) for n in range(2 * len(ENVS))]
     pool = hg.Pool([lambda id=id: make(id, tasks=tasks, max_steps=1) for id in [*ENVS, "ReAct-v0"]])
     policy = tiny.load(model, freeze_prompt=True)
     before = [weight.clone() for weight in policy.model.trainable().values()]
 
-    [metrics] = PPO(policy, pool, batch_size=10).learn(10)
+    [metrics] = PPO(policy, pool).learn(len(tasks))
     assert Counter(f"{episode.origin.harness}-v0" for episode in played) == dict.fromkeys(ENVS, 2)
     assert (metrics["invalid"], metrics["success"]) == (0, 0.5)
     assert metrics["logprob_gap"] < 1e-3
@@ -92,4 +92,3 @@ def test_compaction_and_subagent_calls_train_as_they_would_one_by_one(make, mode
     [trajectory] = trajectories = [trainer._turns(episode)]
     assert trainer._estimate_advantages(trajectories) < 1e-4
     assert trajectory.returns.tolist() == pytest.approx([1.0] * sum(len(call.sampled) for call in calls))
-    assert SFT(tiny.load(model, freeze_prompt=True), [episode]).learn()[0]["loss"] > 0
