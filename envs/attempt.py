@@ -5,7 +5,7 @@ import posixpath
 import queue
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from harness_gym import background
@@ -122,17 +122,24 @@ class Attempt:
             runtimes=harness.mounted,
         )
         await self._set_up(self.sandbox)
-        session = Session(
-            self.sandbox,
-            task.instruction,
-            self._follow_up if task.follow_ups else None,
-            self._ask,
-            self.toolbox.tools,
-            self._use_tool,
-            self._first_call,
-            self.log,
-        )
-        await self.sandbox.while_alive(harness.run(session))
+        await self.sandbox.while_alive(self._play(self.sandbox))
+
+    async def _play(self, sandbox: Sandbox) -> None:
+        task = self.task
+        async with task.staged(sandbox, self.toolbox):
+            session = Session(
+                sandbox,
+                task.instruction,
+                self._follow_up if task.follow_ups and not task.starts_afresh else None,
+                self._ask,
+                self.toolbox.tools,
+                self._use_tool,
+                self._first_call,
+                self.log,
+            )
+            await self.harness.run(session)
+            while task.follow_ups and task.starts_afresh and (message := await self._follow_up()):
+                await self.harness.run(replace(session, instruction=message))
 
     async def _set_up(self, sandbox: Sandbox) -> None:
         task = self.task

@@ -29,6 +29,14 @@ class Grade:
 
 
 @dataclass(frozen=True)
+class Report(Verdict):
+    """What one of our own verifiers returns when it has more to say."""
+
+    error: str | None = None
+    log: str = ""
+
+
+@dataclass(frozen=True)
 class Extra:
     """A verifier that must pass besides the task's own."""
 
@@ -41,8 +49,8 @@ def grade(task: Task, extras: Sequence[Extra], end: End, abandoned: Future[Any])
     """Only `InfraError` gets through, and the error that another thread may set on `abandoned`."""
     grades = []
     for each in [Extra("verify", task.verify, task.verify_time_limit), *extras]:
-        found = _guarded(task, each.name, partial(_verdict, each, end), each.time_limit, abandoned)
-        grades.append((each.name, found if isinstance(found, Grade) else Grade(found)))
+        found = _guarded(task, each.name, partial(_grade, each, end), each.time_limit, abandoned)
+        grades.append((each.name, found))
     return _combined(grades) if extras else grades[0][1]
 
 
@@ -61,8 +69,11 @@ def follow_up(task: Task, sent: int, end: End, abandoned: Future[Any]) -> str | 
     return _guarded(task, "follow_ups", checked, task.verify_time_limit, abandoned)
 
 
-def _verdict(verifier: Extra, end: End) -> Verdict:
-    return to_verdict(verifier.verify(end))
+def _grade(verifier: Extra, end: End) -> Grade:
+    found = to_verdict(verifier.verify(end))
+    if isinstance(found, Report):
+        return Grade(Verdict(found.success, found.score, found.checks), found.error, found.log)
+    return Grade(found)
 
 
 def _combined(grades: Sequence[tuple[str, Grade]]) -> Grade:

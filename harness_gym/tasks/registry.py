@@ -5,7 +5,7 @@ import pkgutil
 import runpy
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -24,16 +24,22 @@ SUITES = {
 }
 
 
-def load_tasks(tasks: TaskSource) -> list[Task]:
-    """Load a `Task`, several, a suite, or a name in a Python module or file.
+def load_tasks(tasks: TaskSource, *, on_skip: Callable[[str, str], object] | None = None) -> list[Task]:
+    """Load a `Task`, several, a suite, a folder of tasks, or a name in a Python module or file.
 
     A suite is written "files", "files:test" or "files/copy,rename:validation"; the default split is "train".
     "package.module:name" and "path/to/file.py:name" name a task, tasks, or a function that returns them.
+    A task in a folder that cannot be run is skipped with a warning, or `on_skip` gets its id and the reason.
 
     >>> {task.metadata["family"] for task in load_tasks("files/copy:test")}
     {'copy'}
     """
-    found = _resolve(os.fspath(tasks)) if isinstance(tasks, str | os.PathLike) else tasks
+    found: object = tasks
+    if isinstance(tasks, str | os.PathLike):
+        if folder := _folder(tasks):
+            found = pkgutil.resolve_name("harness_gym.tasks.harbor:load_folder")(folder, on_skip)
+        else:
+            found = _resolve(os.fspath(tasks))
     loaded = list(found) if isinstance(found, Iterable) else [found]
     if not loaded:
         raise UsageError("There are no tasks: pass at least one.")
@@ -45,6 +51,21 @@ def load_tasks(tasks: TaskSource) -> list[Task]:
     if count > 1:
         raise UsageError(f"{count} tasks have the id {commonest!r}. Give each an id of its own.")
     return checked
+
+
+def _folder(source: str | os.PathLike[str]) -> Path | None:
+    """A suite wins over a folder of the same name, unless that is given as a path object."""
+    text = os.fspath(source)
+    if not text or (isinstance(source, str) and _suite(text) in SUITES):
+        return None
+    path = os.path.expanduser(text)  # noqa: PTH111 (Unlike pathlib, these take any text.)
+    if Path(path).name.lower() in ("task.toml", "task.yaml") and os.path.isfile(path):  # noqa: PTH113
+        return Path(path).parent
+    return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
+
+
+def _suite(text: str) -> str:
+    return text.strip().partition(":")[0].lower().partition("/")[0]
 
 
 def _resolve(text: str) -> object:
@@ -67,8 +88,10 @@ def _resolve(text: str) -> object:
         except ValueError:
             if all(part.isidentifier() for part in source.split(".")):
                 raise
+    if text.startswith(("/", ".", "~")):
+        raise UsageError(f"There is no folder {text} to load tasks from.")
     raise UsageError(
-        f"{unknown('suite', suite, SUITES)} For your own tasks, pass 'package.module:name' "
+        f"{unknown('suite', suite, SUITES)} For your own tasks, pass a folder, 'package.module:name' "
         "(the module must be importable) or 'path/to/file.py:name'."
     )
 

@@ -1,5 +1,6 @@
 """The steps of a task's solution. They name no harness, and each is one model call."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -46,3 +47,22 @@ class Answer:
 
 
 Step: TypeAlias = Run | Read | Write | Use | Answer
+
+
+class LazySolution(Sequence[Step]):
+    """Steps that are made from files whenever they are needed. The last is an `Answer`."""
+
+    def __init__(self, make: Callable[[], Iterable[Step]]) -> None:
+        self._make = make
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self._make())
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self._make())[index]
+
+    def __len__(self) -> int:
+        return len(list(self._make()))
+
+    def __bool__(self) -> bool:
+        return True

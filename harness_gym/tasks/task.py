@@ -4,16 +4,17 @@ import hashlib
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from harness_gym.errors import UsageError
-from harness_gym.sandbox import WORKDIR, Container
+from harness_gym.sandbox import WORKDIR, Container, Sandbox
 from harness_gym.sandbox.container import describe, to_container
 from harness_gym.tasks.end import End
-from harness_gym.tasks.solution import Answer, Step, Use
-from harness_gym.tasks.toolbox import ToolFunction, signature
+from harness_gym.tasks.solution import Answer, LazySolution, Step, Use
+from harness_gym.tasks.toolbox import Toolbox, ToolFunction, signature
 from harness_gym.verdict import Verdict
 
 Verify: TypeAlias = Callable[[End], bool | float | Mapping[str, bool] | Verdict]
@@ -30,6 +31,7 @@ class Task:
             the count of follow-ups sent, which returns the next message or None.
         verify: Called with the `End` of the episode, after the harness has stopped.
         verify_time_limit: Seconds that `verify` may take before the episode fails.
+        time_limit: Seconds that the harness and its tools may take, unless the env was given a limit.
         files: Contents by path, relative to `workdir`.
         setup: A bash command that runs after the files are written and before the harness starts.
         image: The name of a container image, or the path of a Dockerfile or of its folder.
@@ -46,6 +48,7 @@ class Task:
     follow_ups: Sequence[str] | Callable[[End, int], str | None] = field(default=(), repr=False)
     verify: Verify = field(repr=False)
     verify_time_limit: float = field(default=300, repr=False)
+    time_limit: float | None = field(default=None, repr=False)
     files: Mapping[str, str | bytes] = field(default_factory=dict, repr=False)
     setup: str | None = field(default=None, repr=False)
     image: str | os.PathLike[str] | Container | None = field(default=None, repr=False)
@@ -56,15 +59,31 @@ class Task:
     solution: Sequence[Step] | None = field(default=None, repr=False)
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
+    starts_afresh: ClassVar[bool] = False
+    """Whether each follow-up begins a new conversation."""
+
     def __post_init__(self) -> None:
         if problem := self._problem():
             raise UsageError(f"Task {self.id!r}: {problem}.")
-        if self.solution is not None and not (self.solution and isinstance(self.solution[-1], Answer)):
-            object.__setattr__(self, "solution", [*self.solution, Answer()])
+        steps = self.solution
+        if isinstance(steps, list | tuple) and not (steps and isinstance(steps[-1], Answer)):
+            object.__setattr__(self, "solution", [*steps, Answer()])
 
     def __deepcopy__(self, memo: object) -> Self:
         # Gymnasium deep-copies the arguments of `make`, and a verifier may hold what cannot be copied.
         return self
+
+    def staged(self, sandbox: Sandbox, toolbox: Toolbox) -> AbstractAsyncContextManager[None]:
+        """For a format's tasks: entered after `setup`, and left when the harness has stopped."""
+        return nullcontext()
+
+    def fingerprint(self) -> tuple[object, ...]:
+        """For a format's tasks: what else tells this one from another."""
+        return ()
+
+    @property
+    def _given_steps(self) -> Sequence[Step]:
+        return () if self.solution is None or isinstance(self.solution, LazySolution) else self.solution
 
     def _problem(self) -> str | None:
         if not _are_texts([self.id, self.instruction]):
@@ -73,8 +92,10 @@ class Task:
             return "follow_ups must be a list of strings that are not empty, or a function"
         if not callable(self.verify):
             return "verify must be a function of the episode's end, such as lambda end: end.exists('out.txt')"
-        if not isinstance(self.verify_time_limit, int | float) or not 0 < self.verify_time_limit < 1e9:
+        if not _is_duration(self.verify_time_limit):
             return "verify_time_limit must be a finite number of seconds above 0"
+        if self.time_limit is not None and not _is_duration(self.time_limit):
+            return "time_limit must be a finite number of seconds above 0"
         if not isinstance(self.setup, str | None):
             return "setup must be a shell command"
         if not isinstance(self.image, os.PathLike | Container | None) and not _are_texts([self.image]):
@@ -89,7 +110,7 @@ class Task:
                 return f"the path {path!r} in files must be a string, relative to workdir and inside it"
             if not isinstance(content, str | bytes):
                 return f"the contents of {path!r} must be str or bytes, not {type(content).__name__}"
-        steps = () if self.solution is None else self.solution
+        steps = self._given_steps
         if not isinstance(steps, list | tuple) or not all(isinstance(step, Step) for step in steps):
             return "solution must be a list of hg.Run, hg.Read, hg.Write, hg.Use and hg.Answer steps"
         return self._problem_with_tools()
@@ -112,10 +133,14 @@ class Task:
         names = [tool.__name__ for tool in self.tools]
         if len(set(names)) < len(names):
             return "tools must each have a name of their own"
-        for step in self.solution or ():
+        for step in self._given_steps:
             if isinstance(step, Use) and step.tool not in names:
                 return f"its solution uses {step.tool!r}, which is not among its tools"
         return None
+
+
+def _is_duration(seconds: object) -> bool:
+    return isinstance(seconds, int | float) and 0 < seconds < 1e9
 
 
 def _are_texts(values: object) -> bool:
@@ -128,4 +153,5 @@ def task_hash(task: Task) -> str:
     follow_ups = () if callable(task.follow_ups) else task.follow_ups
     place = task.image and describe(to_container(task.image)), task.workdir, task.network
     given = task.instruction, sorted(task.files.items()), task.setup, *place
-    return hashlib.sha256(ascii((*given, *tools, *follow_ups)).encode()).hexdigest()[:16]
+    more = *tools, *follow_ups, *filter(None, [task.time_limit]), *task.fingerprint()
+    return hashlib.sha256(ascii((*given, *more)).encode()).hexdigest()[:16]

@@ -22,12 +22,16 @@ Hook = Callable[[str], None]
 """Called with a tool's name just before it runs. What it raises becomes the tool's error."""
 
 # Short enough for a harness's prefix to fit within the 64 characters that providers allow.
-_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,49}")
+MAX_NAME = 50
+_NAME = re.compile(rf"[A-Za-z][A-Za-z0-9_]{{0,{MAX_NAME - 1}}}")
 
 
 class ToolResult(NamedTuple):
     text: str
     is_error: bool = False
+
+
+Runner = Callable[[Mapping[str, Any]], ToolResult]
 
 
 @dataclass(frozen=True)
@@ -41,36 +45,26 @@ class Toolbox:
     """One episode's tools. They run one at a time."""
 
     def __init__(self, functions: Sequence[ToolFunction], state: object, hooks: Sequence[Hook] = ()) -> None:
-        self._functions = {function.__name__: function for function in functions}
+        self._runners: dict[str, Runner] = {}
         self._state, self._hooks = state, hooks
         self._running, self._closed = threading.Lock(), False
-        self.tools = [signature(function).tool for function in functions]
+        self.tools: list[Tool] = []
+        for function in functions:
+            self.tools.append(signature(function).tool)
+            self._runners[function.__name__] = functools.partial(self._run_function, function)
+
+    def add(self, tool: Tool, run: Runner) -> None:
+        """Offer a tool that checks its own arguments."""
+        name = tool["function"]["name"]
+        self.tools.append(tool)
+        self._runners[name] = lambda arguments: self._guarded(name, lambda: run(arguments))
 
     def call(self, name: str, arguments: Mapping[str, Any]) -> ToolResult:
         """Whatever goes wrong is a result for the policy to read, except an `InfraError`."""
         with self._running:
-            if self._closed or name not in self._functions:
+            if self._closed or name not in self._runners:
                 return ToolResult(f"There is no tool {name!r}.", is_error=True)
-            function = self._functions[name]
-            try:
-                parsed = signature(function).arguments.model_validate(arguments)
-            except pydantic.ValidationError as invalid:
-                problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in invalid.errors())
-                return ToolResult(f"Invalid arguments. {shorten('; '.join(problems), 1000)}", is_error=True)
-            try:
-                for hook in self._hooks:
-                    hook(name)
-                keywords = {
-                    field.alias or key: getattr(parsed, key)
-                    for key, field in type(parsed).model_fields.items()
-                }
-                return ToolResult(
-                    _as_text(function(*[self._state] * signature(function).takes_state, **keywords))
-                )
-            except InfraError:
-                raise
-            except Exception as error:
-                return ToolResult(f"{type(error).__name__}: {error}", is_error=True)
+            return self._runners[name](arguments)
 
     def close(self) -> None:
         """Refuse calls from now on."""
@@ -80,6 +74,28 @@ class Toolbox:
         """The state, once a call that is under way has returned."""
         with self._running:
             return self._state
+
+    def _run_function(self, function: ToolFunction, arguments: Mapping[str, Any]) -> ToolResult:
+        try:
+            parsed = signature(function).arguments.model_validate(arguments)
+        except pydantic.ValidationError as invalid:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in invalid.errors())
+            return ToolResult(f"Invalid arguments. {shorten('; '.join(problems), 1000)}", is_error=True)
+        keywords = {
+            field.alias or key: getattr(parsed, key) for key, field in type(parsed).model_fields.items()
+        }
+        state = [self._state] * signature(function).takes_state
+        return self._guarded(function.__name__, lambda: ToolResult(_as_text(function(*state, **keywords))))
+
+    def _guarded(self, name: str, run: Callable[[], ToolResult]) -> ToolResult:
+        try:
+            for hook in self._hooks:
+                hook(name)
+            return run()
+        except InfraError:
+            raise
+        except Exception as error:
+            return ToolResult(f"{type(error).__name__}: {error}", is_error=True)
 
 
 @functools.lru_cache(maxsize=4096)
