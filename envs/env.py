@@ -45,6 +45,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
         sandbox: "auto", "local", "docker", an `hg.LocalSandbox` or an `hg.DockerSandbox`.
         max_steps: Model calls in an episode.
         time_limit: Seconds that the harness and its tools may take in an episode. The policy's time is free.
+            By default the task's, or else 600.
         profile: "lean" trims the harness through its own settings; "stock" leaves it as it comes.
         context_window: In tokens.
         config: The harness's own settings, laid over ours.
@@ -53,6 +54,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
 
     metadata = {"render_modes": ["ansi", "human"], "render_fps": 1}  # noqa: RUF012
     harness_type: ClassVar[type[Harness]]
+    default_time_limit: ClassVar[float] = 600
 
     def __init__(
         self,
@@ -60,12 +62,14 @@ class HarnessEnv(gym.Env[Observation, Action]):
         tasks: TaskSource = "files",
         sandbox: str | Backend = "auto",
         max_steps: int = 50,
-        time_limit: float = 600,
+        time_limit: float | None = None,
         profile: str = "lean",
         context_window: int = 128_000,
         config: Mapping[str, Any] | None = None,
         render_mode: str | None = None,
     ) -> None:
+        self._tasks_set_time_limit = time_limit is None
+        time_limit = self.default_time_limit if time_limit is None else time_limit
         _check_positive(max_steps=max_steps, time_limit=time_limit, context_window=context_window)
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise unknown("render_mode", render_mode, self.metadata["render_modes"])
@@ -209,9 +213,10 @@ class HarnessEnv(gym.Env[Observation, Action]):
 
     def _next_event(self) -> PendingCall | Ending:
         """Plays the user meanwhile, whose time is as free as the policy's."""
+        limit = (self._tasks_set_time_limit and self.task.time_limit) or self.time_limit
         while True:
             started = time.monotonic()
-            event = self._wait(self.time_limit - self._seconds)
+            event = self._wait(limit - self._seconds)
             self._seconds += time.monotonic() - started
             if not isinstance(event, UsersTurn):
                 return event

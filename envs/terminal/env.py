@@ -18,11 +18,10 @@ class TerminalEnv(HarnessEnv):
     metadata = {"render_modes": ["ansi", "rgb_array", "human"], "render_fps": 1}  # noqa: RUF012
     harness_type = TerminalHarness
     harness: TerminalHarness
+    default_time_limit = 3600
 
-    def __init__(
-        self, *, tasks: TaskSource = "terminal", max_steps: int = 200, time_limit: float = 3600, **others: Any
-    ) -> None:
-        super().__init__(tasks=tasks, max_steps=max_steps, time_limit=time_limit, **others)
+    def __init__(self, *, tasks: TaskSource = "terminal", max_steps: int = 200, **others: Any) -> None:
+        super().__init__(tasks=tasks, max_steps=max_steps, **others)
 
     def render(self) -> Any:
         if self.render_mode == "rgb_array":
