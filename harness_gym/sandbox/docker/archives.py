@@ -63,6 +63,9 @@ def copy_between(api: Any, source: str, path: str, target: str, to: str) -> None
         received.seek(0)
         with tarfile.open(fileobj=received) as old, tarfile.open(fileobj=renamed, mode="w") as new:
             for member in old:
+                if member.issym() and _may_lead_out(member):
+                    continue
+                member.mode &= 0o777
                 content = old.extractfile(member) if member.isreg() else None
                 member.name, member.pax_headers = moved(member.name), {}
                 member.linkname = moved(member.linkname) if member.islnk() else member.linkname
@@ -70,6 +73,13 @@ def copy_between(api: Any, source: str, path: str, target: str, to: str) -> None
                     new.addfile(member, content)
         renamed.seek(0)
         api.put_archive(target, "/", renamed)
+
+
+def _may_lead_out(link: tarfile.TarInfo) -> bool:
+    """Out of what is copied, as to a verifier's expected output. After a name, ".." could go anywhere."""
+    parts = link.linkname.split("/")
+    ups = parts.count("..")
+    return not parts[0] or parts[:ups] != [".."] * ups or ups >= link.name.count("/")
 
 
 def digest(root: Path, names: Iterable[str], *more: object) -> str:

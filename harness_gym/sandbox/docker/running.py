@@ -26,6 +26,8 @@ from harness_gym.sandbox.sandbox import WORKDIR, Sandbox, check_test_paths
 T = TypeVar("T")
 
 _LOADERS = {"x86_64": "/lib64/ld-linux-x86-64.so.2", "aarch64": "/lib/ld-linux-aarch64.so.1"}
+_SETTLING_SECONDS = 2
+"""For what has no health check. Tasks count on the time that other runners take to start an agent."""
 _FIND_HOME = 'mkdir -p "$HOME" 2>/dev/null && [ -w "$HOME" ] && printf %s "$HOME"'
 
 
@@ -135,6 +137,8 @@ class _InDocker(Sandbox):
             await asyncio.sleep(0)
         if spec.healthcheck:
             await self._until_healthy(spec.healthcheck)
+        elif entrypoint or _starts_unchecked(spec):
+            await asyncio.sleep(_SETTLING_SECONDS)
 
     async def _until_healthy(self, check: Healthcheck) -> None:
         deadline = time.monotonic() + check.patience
@@ -237,6 +241,11 @@ class _View(_InDocker):
 
     async def with_tests(self, files: Mapping[str, str | bytes], user: str | None = None) -> Sandbox:
         return await self._agent.with_tests(files, user)
+
+
+def _starts_unchecked(spec: Container) -> bool:
+    idles = " ".join(spec.command or ()) in ("", "sleep infinity", "sh -c sleep infinity")
+    return not idles or any(not (each.healthcheck or each.runs_once) for each in spec.services.values())
 
 
 async def _blocking(work: Callable[[], T]) -> T:
