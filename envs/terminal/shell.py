@@ -80,6 +80,11 @@ class Shell(asyncio.Protocol):
             timer.cancel()
             self._waiter = None
 
+    async def next_prompt(self, seconds: float) -> bool:
+        seen = self.prompts
+        await self.until(lambda: self.prompts > seen, seconds)
+        return self.prompts > seen
+
     async def stop(self) -> None:
         """Background jobs live on, and the guest goes on draining the pty for them."""
         if not self._pids:

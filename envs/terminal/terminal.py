@@ -36,17 +36,16 @@ class Terminal:
         if "\0" in command:
             return "Error: a command cannot hold a NUL character."
         if not command.strip():
-            return await self._result(timeout) or "[Nothing is running.]"
+            return await self._result(time.monotonic(), timeout) or "[Nothing is running.]"
         if self._shell.state is State.RUNNING:
             return f"[Not run: the last command is still running. {_WAYS_ON}]"
         await self._clear_the_line()
-        earlier = self._output.take(), await self._ending()
-        if self._shell.state is State.EXITED:
-            return _lines(*earlier)
-        return _lines(
-            _lines("[Before this command:]", *earlier, "[This command:]") if earlier[1] else "",
-            await self._run(command, timeout),
-        )
+        if self._shell.state is State.IDLE and self._shell.code is None:
+            return await self._run(command, timeout)
+        unreported = await self._result(time.monotonic(), 0)
+        if self._shell.state is not State.IDLE:
+            return _lines("[Not run.]", unreported)
+        return _lines("[Earlier:]", unreported, "[This command:]", await self._run(command, timeout))
 
     async def keys(self, keys: str, wait: float | None) -> str:
         shell = self._shell
@@ -59,18 +58,19 @@ class Terminal:
         return _lines(await self._screen.text(), note) or "[The screen is empty.]"
 
     async def _run(self, command: str, timeout: float) -> str:
-        shell = self._shell
+        shell, started = self._shell, time.monotonic()
         shell.enter(command)
         patience = _ENTER_SECONDS + len(command) / _ENTER_BYTES_PER_SECOND
-        await shell.until(lambda: shell.state is not State.ENTERING, patience)
+        await shell.until(lambda: shell.state is State.IDLE, min(timeout, patience))
+        await shell.until(lambda: shell.state is not State.ENTERING, started + patience - time.monotonic())
         if shell.state is State.ENTERING:
             await shell.stop()
             return f"[The shell did not take the command. {await self._restart()}]"
-        return await self._result(timeout)
+        return await self._result(started, timeout)
 
-    async def _result(self, timeout: float) -> str:
+    async def _result(self, started: float, timeout: float) -> str:
         shell = self._shell
-        await shell.until(lambda: shell.state is State.IDLE, timeout)
+        await shell.until(lambda: shell.state is State.IDLE, started + timeout - time.monotonic())
         if shell.state is not State.RUNNING:
             return _lines(self._output.take(), await self._ending())
         drawing, text = self._output.is_drawing, self._output.take()
@@ -96,17 +96,15 @@ class Terminal:
                 end = started + seconds
             if end <= now:
                 return
-            await shell.until(lambda seen=shell.prompts: shell.prompts > seen, end - now)  # type: ignore[misc]
+            await shell.next_prompt(end - now)
 
     async def _clear_the_line(self) -> None:
         """Half a line or an open quote, left by `keys`, would become part of the next command."""
-        shell, prompts = self._shell, self._shell.prompts
         if self._keys_may_linger:
             self._keys_may_linger = False
-            shell.type(b"\x03")
-            await shell.until(lambda: shell.prompts > prompts, _CLEAR_SECONDS)
-            if shell.prompts == prompts:  # It ignores Ctrl-C.
-                shell.type(b"\x05\x15")
+            self._shell.type(b"\x03")
+            if not await self._shell.next_prompt(_CLEAR_SECONDS):
+                self._shell.type(to_bytes("<C-e><C-u>"))
 
     async def _restart(self) -> str:
         for users_bashrc in True, False:

@@ -31,7 +31,8 @@ if TYPE_CHECKING:
 HEADER = struct.Struct("!BII")  # kind, channel, length of the payload
 OPEN, DATA, STDERR, END, PAUSE, RESUME = range(6)
 MAX_FILE_BYTES = 16 << 20
-CHUNK_BYTES = 1 << 20  # the most that a pipe can hold
+BATCH_BYTES = 1 << 20  # the most that a pipe can hold
+CHUNK_BYTES = 64 << 10  # A read of more would map and unmap memory each time.
 TAIL_BYTES = 8 << 10
 LIBC, MFD_CLOEXEC, PR_SET_DUMPABLE = ctypes.CDLL(None), 1, 4
 
@@ -306,7 +307,7 @@ def read_some(fd: int) -> bytes:
     """All that is ready, though a pty gives 4 KiB a read. Nothing means that the other end has gone."""
     data = b""
     try:
-        while len(data) < CHUNK_BYTES and (more := os.read(fd, CHUNK_BYTES)):
+        while len(data) < BATCH_BYTES and (more := os.read(fd, CHUNK_BYTES)):
             data += more
     except OSError as error:
         if error.errno == errno.EAGAIN and not data:

@@ -16,18 +16,24 @@ class SandboxLostError(HarnessGymError):
     """The guest died or stopped answering. A policy can cause that, so it is not an `InfraError`."""
 
 
-class Link(asyncio.Protocol):
+class Link(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self.closed = asyncio.Event()
         self.servers: dict[int, Callable[[], asyncio.Protocol]] = {}
         self._listeners: dict[int, Listener] = {}
         self._channels = itertools.count(1, 2)
-        self._received = bytearray()
+        self._received, self._chunk = bytearray(), memoryview(bytearray(guest.CHUNK_BYTES))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._chunk
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(self._chunk[:nbytes])
+
+    def data_received(self, data: bytes | memoryview) -> None:
         self._received += data
         for kind, channel, payload in guest.take_frames(self._received):
             if kind == guest.OPEN:
