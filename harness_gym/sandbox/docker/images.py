@@ -28,6 +28,7 @@ LABELS = {"harness-gym.cache": ""}
 
 _NEEDS_BUILDKIT = re.compile(
     r"""^\s*(?:(?:RUN|COPY|ADD)\s(?:.*\\\n)*.*(?<!<)<<-?["']?\w+["']?(?:\s|$)
+    |(?:COPY|ADD)(?:[ ]+--\S+)*(?:[ ]+[^-\s]\S*){2,}[ ]+\S*[^/\s\\\]][ ]*$  # Several files, but no final /
     |(?:RUN|COPY|ADD)(?:\s+--\S+)*\s+--(?:mount|chmod|link|network|checksum|parents|exclude))""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
