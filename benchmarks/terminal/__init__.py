@@ -40,7 +40,7 @@ FAMILIES: dict[str, Callable[[Draw], Job]] = {
     "rebase": rewriting.rebase,
 }
 
-_TASKS_PER_FAMILY = {"train": 128, "validation": 32, "test": 32}
+_TASKS_PER_FAMILY = {"train": 100, "validation": 32, "test": 32}
 
 
 def load(split: str, families: tuple[str, ...] = ()) -> Sequence[Task]:

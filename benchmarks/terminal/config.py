@@ -66,7 +66,8 @@ def config(draw: Draw) -> Job:
         return lambda seen: [value for k, value in found(seen) if k == key] == [settings[key].right]
 
     def rest_intact(seen: Evidence) -> bool:
-        return intact(files)(seen) and all(is_right(key)(seen) for key in keys if key not in faulty)
+        no_strays = all(key in settings for key, _ in found(seen))
+        return no_strays and intact(files)(seen) and all(is_right(k)(seen) for k in keys if k not in faulty)
 
     return Job(
         instruction=f"{draw.choice(_OPENINGS).format(name, path)} `{validate.command}` shows the first "
@@ -81,11 +82,7 @@ def config(draw: Draw) -> Job:
             validate,
             Answer(f"I repaired {len(faulty)} settings, and the configuration is valid."),
         ],
-        checks={f"{key}_right": is_right(key) for key in faulty}
-        | {
-            "each_setting_once": lambda seen: sorted(key for key, _ in found(seen)) == sorted(keys),
-            "rest_intact": rest_intact,
-        },
+        checks={f"{key}_right": is_right(key) for key in faulty} | {"rest_intact": rest_intact},
     )
 
 

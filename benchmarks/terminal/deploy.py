@@ -78,7 +78,7 @@ def deploy(draw: Draw) -> Job:
             ),
             Run(f"mkdir {root}/{jail} && mv {folders(sorted(corrupt))} {root}/{jail}/"),
             Run(f"ln -sfn releases/{live} {root}/current"),
-            Run(f"chmod +x {here}/{launcher} && ln -s ../../shared/{secret} {here}/.env"),
+            Run(f"chmod +x {here}/{launcher} && ln -s $PWD/{root}/shared/{secret} {here}/.env"),
             Run(f"chmod {mode} {root}/shared/{secret}"),
             Run(f"rm -r {folders(stale)}"),
             Run(f"ls -v {shelf}; {root}/current/{launcher}; stat -Lc %a {root}/current/.env"),

@@ -147,7 +147,7 @@ _REBASE_RULES = (
 
 def rebase(draw: Draw) -> Job:
     history, branch = History(draw), f"feature/{draw.word()}"
-    kinds = draw.shuffled([*_CONFLICTS, *draw.choices(list(_CONFLICTS), draw.integer(12, 18))])
+    kinds = draw.shuffled([*_CONFLICTS, *draw.choices(list(_CONFLICTS), draw.integer(8, 13))])
     kind_of = {f"{draw.word()}.conf": kind for kind in kinds}
     conflicts = {
         path: Conflict(*(as_text([f"[{path[:-5]}]", text]) for text in _CONFLICTS[kind](draw)))
@@ -158,11 +158,10 @@ def rebase(draw: Draw) -> Job:
     for part in range(4):
         changes = {path: conflicts[path].main for path in paths[part::4]}
         main = history.commit(main, f"Review settings, part {part + 1}", changes)
-    steps: list[Step] = []
+    steps, resume = list[Step](), Run("GIT_EDITOR=true git rebase --continue")
     for path, conflict in conflicts.items():
         topic = history.commit(topic, f"Adjust {path[:-5]}", {path: conflict.topic})
-        resume = Run(f"git add {path} && GIT_EDITOR=true git rebase --continue")
-        steps += [Read(path), Write(path, conflict.merged), resume]
+        steps += [Read(path), Write(path, conflict.merged), Run(f"git add {path}"), resume]
 
     def resolved(kind: str) -> Check:
         def check(seen: Evidence) -> bool:
