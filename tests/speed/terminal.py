@@ -3,8 +3,7 @@
 Each runs `echo N` in a lasting interactive bash, and checks the output. pexpect has no send delay and no
 echo, and fetches no exit code. The three take turns, so that a busy machine slows them alike.
 
-python tests/speed/terminal.py
-uv run --with swe-rex python tests/speed/terminal.py    # with SWE-ReX
+SWE-ReX is left out unless it is installed: uv run --with swe-rex python tests/speed/terminal.py
 """
 
 import asyncio
@@ -17,7 +16,6 @@ import gymnasium as gym
 import pexpect
 
 import harness_gym as hg
-from harness_gym.envs.copying import copy_messages
 
 ROUNDS, TURNS, LONG = 15, 120, 1200
 TASK = hg.Task(id="echo", instruction="Count.", verify=lambda end: True)
@@ -58,19 +56,18 @@ async def swe_rex():
 
 
 def steps(env, count):
-    """The time of each step, and its messages."""
     env.reset()
     for n in range(count):
         milliseconds, (observation, *_) = timed(env.step, hg.call("bash", command=f"echo {n}"))
         assert observation["messages"][-1]["content"] == f"{n}\n[exit code 0]"
-        yield milliseconds, observation["messages"]
+        yield milliseconds
 
 
 def compare(env):
     times = {"pexpect": [], "Terminal-v0": [], "SWE-ReX": []}
     for _ in range(ROUNDS):
         times["pexpect"] += raw_pexpect()
-        times["Terminal-v0"] += [milliseconds for milliseconds, _ in steps(env, TURNS)]
+        times["Terminal-v0"] += steps(env, TURNS)
         times["SWE-ReX"] += asyncio.run(swe_rex()) if importlib.util.find_spec("swerex") else []
     base = statistics.median(times["pexpect"])
     for name, each in times.items():
@@ -81,24 +78,30 @@ def compare(env):
             )
 
 
-def long_episode(env):
-    times = [
-        [(step, timed(copy_messages, messages)[0]) for step, messages in steps(env, LONG)] for _ in range(5)
-    ]
+def long_episodes(env):
+    core, observe, copying = env.unwrapped, env.unwrapped._observe, [0]
+
+    def timed_observe(*arguments):
+        copying[0], result = timed(observe, *arguments)
+        return result
+
+    core._observe = timed_observe
+    times = [[(step, copying[0], step - copying[0]) for step in steps(env, LONG)] for _ in range(3)]
+    core._observe = observe
     tracemalloc.start()
     memory = [tracemalloc.get_traced_memory()[0] for _ in steps(env, LONG)]
     tracemalloc.stop()
     for end in 100, 400, 800, LONG:
-        window = [pair for episode in times for pair in episode[end - 100 : end]]
-        step, copy = map(statistics.median, zip(*window, strict=True))
+        window = [parts for episode in times for parts in episode[end - 100 : end]]
+        step, copy, rest = map(statistics.median, zip(*window, strict=True))
         growth = (memory[end - 1] - memory[end - 100]) / 99
         print(
             f"Steps {end - 99}-{end}: {step:.2f} ms, of which the observation {copy:.2f} and the rest "
-            f"{step - copy:.2f}; {growth:.0f} bytes more a step"
+            f"{rest:.2f}; {growth:.0f} bytes more a step"
         )
 
 
 with gym.make("Terminal-v0", tasks=TASK, max_steps=LONG + 1) as env:
     compare(env)
-    long_episode(env)
+    long_episodes(env)
     print(f"A reset: {statistics.median(timed(env.reset)[0] for _ in range(ROUNDS)):.0f} ms")
