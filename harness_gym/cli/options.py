@@ -8,7 +8,7 @@ from harness_gym.errors import unknown
 from harness_gym.registration import ENVS
 
 Profile = Annotated[str, typer.Option(help="lean or stock.")]
-TASKS_HELP = "A suite such as files:test, package.module:name, or path/to/file.py:name."
+TASKS_HELP = "A suite such as files:test, a folder of tasks, package.module:name, or path/to/file.py:name."
 
 
 def env_id(name: str) -> str:
