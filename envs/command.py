@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from harness_gym import proxy
-from harness_gym.envs.harness import Harness, HarnessExitError, Log, Session
+from harness_gym.envs.harness import ContextFullError, Harness, HarnessExitError, Log, Session
 from harness_gym.messages import CallKind, Reply
 from harness_gym.sandbox import HOME, Sandbox
 from harness_gym.sandbox.sandbox import MAX_OUTPUT_BYTES
@@ -58,6 +58,8 @@ class Job:
 
 class CommandHarness(Harness):
     always_serves_mcp: ClassVar[bool] = False
+    context_full_errors: ClassVar[Sequence[str]] = ()
+    """What the program prints when it gives up by its own count of tokens, without asking the model."""
 
     @property
     def compacts(self) -> bool:
@@ -68,6 +70,10 @@ class CommandHarness(Harness):
 
     def kind_of(self, request: Request) -> CallKind:
         return "main"
+
+    async def has_answered(self, job: Job, sandbox: Sandbox) -> bool:
+        """For programs that exit with 0 after a failure too."""
+        return True
 
     def boot_turn(self) -> asyncio.Lock | None:
         """A lock for programs that should not start at the same time."""
@@ -96,9 +102,21 @@ class CommandHarness(Harness):
                 code = await command.run(session.sandbox, session.log)
             except OSError as error:  # The policy may have wrecked what the next start needs.
                 raise HarnessExitError(f"{self.name} could not be started: {error}") from None
-            if code:
-                raise HarnessExitError(session.log.explain(f"{self.name} exited with code {code}."))
+            if code or not await self.has_answered(job, session.sandbox):
+                raise self._failure(session, code)
             job = replace(job, resumes=True)
+
+    def _failure(self, session: Session, code: int) -> Exception:
+        how = f"with code {code}" if code else "without an answer"
+        problem = session.log.explain(f"{self.name} exited {how}.")
+        if not any(error in problem for error in self.context_full_errors):
+            return HarnessExitError(problem)
+        if session.first_call.done():
+            return ContextFullError()
+        return HarnessExitError(
+            f"A context_window of {self.context_window} is too small for the first request of "
+            f"{self.name} in the {self.profile} profile."
+        )
 
 
 def as_shell(step: Run | Read | Write) -> str:

@@ -8,6 +8,9 @@ from typing import Any
 from harness_gym.benchmarks.office.errand import Changes, Goal
 from harness_gym.benchmarks.office.records import ME, Mail, Note, Record
 
+MAX_NUMBERS = 5
+"""Beyond this, a text is guessing: a third of all three-digit numbers would hit one time in seven."""
+
 
 def mentions(text: str, fact: str) -> bool:
     """Whether the fact is there as a whole, in any letter case. 1250 may be written $1,250.00."""
@@ -16,7 +19,9 @@ def mentions(text: str, fact: str) -> bool:
     return bool(re.search(rf"(?<![a-z0-9]){pattern}(?![a-z0-9]|\.\d)", text))
 
 
-def states(text: str, facts: Iterable[str], decoys: Iterable[str] = ()) -> bool:
+def states(text: str, facts: Iterable[str], decoys: Collection[str] = ()) -> bool:
+    if decoys and len(set(re.findall(r"\d{3,}", text))) > MAX_NUMBERS:
+        return False
     return all(mentions(text, fact) for fact in facts) and not any(mentions(text, each) for each in decoys)
 
 

@@ -23,6 +23,7 @@ class ClaudeCode(CommandHarness):
     name = "ClaudeCode"
     runtimes = (CLAUDE_CODE,)
     tool_prefix = f"mcp__{SERVER_NAME}__"
+    context_full_errors = ('"api_error":"prompt_too_long"', "Autocompact is thrashing")
 
     @property
     def version(self) -> str:
@@ -43,19 +44,22 @@ class ClaudeCode(CommandHarness):
             "IS_SANDBOX": "1",  # Or it refuses to skip its prompts as root.
             "API_FORCE_IDLE_TIMEOUT": "0",
             "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(self.context_window),
+            # It keeps this much of the window free, and by itself would do so however small the window is.
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(min(32_000, self.context_window // 4)),
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
             # Otherwise the system prompt opens differently for each instruction, and no prefix is shared.
             "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         }
         if job.mcp_url:
-            servers = {"mcpServers": {SERVER_NAME: {"type": "http", "url": job.mcp_url}}}
-            argv += ["--strict-mcp-config", "--mcp-config", json.dumps(servers)]
+            server = {"type": "http", "url": job.mcp_url, "timeout": PATIENCE_SECONDS * 1000}
+            argv += ["--strict-mcp-config", "--mcp-config", json.dumps({"mcpServers": {SERVER_NAME: server}})]
         if self.profile == "lean":
             argv += ["--tools", "Bash,Read,Edit,Write"]
             env |= {
                 "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
                 "DISABLE_COMPACT": "1",
+                "CLAUDE_CODE_BLOCKING_LIMIT_OVERRIDE": str(self.context_window),  # No room for compacting.
                 "ENABLE_TOOL_SEARCH": "false",
             }
         return Command(

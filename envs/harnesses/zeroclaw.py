@@ -1,16 +1,20 @@
 """ZeroClaw-v0: the unmodified `zeroclaw agent`."""
 
+import asyncio
+from dataclasses import replace
 from typing import Any
 
 import tomli_w
 
 from harness_gym.envs.command import API_KEY, PATIENCE_SECONDS, Command, CommandHarness, Job
 from harness_gym.envs.env import HarnessEnv
-from harness_gym.envs.harness import merge
-from harness_gym.messages import Message, call
+from harness_gym.envs.harness import Session, merge
+from harness_gym.messages import Message, Reply, call
 from harness_gym.proxy import SERVER_NAME
+from harness_gym.sandbox import Sandbox
 from harness_gym.sandbox.crates import CrateRuntime
 from harness_gym.tasks import Read, Run, Write
+from harness_gym.wire.request import BadRequestError, Request, load_json
 
 ZEROCLAW = CrateRuntime(
     "zeroclaw",
@@ -20,6 +24,9 @@ ZEROCLAW = CrateRuntime(
 )
 
 _NO_LIMIT = 1_000_000
+_MAX_TOOL_SECONDS = 600
+"""It refuses to wait longer for an MCP server."""
+_HISTORY = ".zeroclaw/session.json"
 _LEAN = {
     "agents": {"gym": {"memory": {"backend": "none"}}},
     "risk_profiles": {
@@ -36,6 +43,7 @@ class ZeroClaw(CommandHarness):
     name = "ZeroClaw"
     runtimes = (ZEROCLAW,)
     tool_prefix = f"{SERVER_NAME}__"
+    context_full_errors = ("exceeds the selected model's context window",)
 
     @property
     def version(self) -> str:
@@ -50,7 +58,33 @@ class ZeroClaw(CommandHarness):
             return Command([*argv, f"--message={job.instruction}"], files=files)
         # Only its interactive mode keeps a history, and there each line is a message.
         line = " ".join(job.instruction.splitlines())
-        return Command([*argv, "--session-state-file", f"{folder}/session.json"], files=files, stdin=line)
+        return Command([*argv, "--session-state-file", f"{job.home}/{_HISTORY}"], files=files, stdin=line)
+
+    async def has_answered(self, job: Job, sandbox: Sandbox) -> bool:
+        """Its interactive mode prints an error and reads on, so only the history shows how a turn ended."""
+        if not job.keeps_history:
+            return True
+        try:
+            saved = load_json(await sandbox.read(f"{job.home}/{_HISTORY}"))
+        except (OSError, BadRequestError):
+            return False
+        match saved:
+            case {"history": [*_, {"role": "assistant"}]}:
+                return True
+        return False
+
+    async def run(self, session: Session) -> None:
+        """Nothing labels its side calls. But `llm_task` gets no tools, and a subagent no `model_switch`."""
+        main_tools: set[str] = set()
+
+        def ask(request: Request) -> asyncio.Future[Reply]:
+            tools = {tool["function"]["name"] for tool in request.observation["tools"]}
+            if not main_tools:
+                main_tools.update(tools)
+            aside = bool(main_tools) and (not tools or "model_switch" in main_tools - tools)
+            return session.ask(replace(request, kind="subagent" if aside else "main"))
+
+        await super().run(replace(session, ask=ask))
 
     def _unattended(self, job: Job) -> dict[str, Any]:
         provider = {
@@ -85,7 +119,8 @@ class ZeroClaw(CommandHarness):
         if job.mcp_url:
             agent["mcp_bundles"] = [SERVER_NAME]
             config["mcp_bundles"] = {SERVER_NAME: {"servers": [SERVER_NAME]}}
-            config["mcp"] = {"servers": [{"name": SERVER_NAME, "transport": "http", "url": job.mcp_url}]}
+            server = {"transport": "http", "url": job.mcp_url, "tool_timeout_secs": _MAX_TOOL_SECONDS}
+            config["mcp"] = {"servers": [{"name": SERVER_NAME, **server}]}
         return config
 
     def tool_call_for(self, step: Run | Read | Write) -> Message:

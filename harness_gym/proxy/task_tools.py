@@ -32,6 +32,8 @@ async def mcp_route(tools: Sequence[Tool], use: UseTool) -> AsyncIterator[web.Ro
 
     async def call_tool(_: object, call: types.CallToolRequestParams) -> types.CallToolResult:
         text, is_error = await use(call.name, call.arguments or {})
+        # A lone surrogate would fail the response, and Codex would wait for good.
+        text = text.encode(errors="replace").decode()
         return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
 
     server: Server[Any] = Server(SERVER_NAME, on_list_tools=list_tools, on_call_tool=call_tool)

@@ -55,6 +55,7 @@ class _Tool(BaseModel):
     name: str = ""
     description: str = ""
     input_schema: Json | None = None
+    defer_loading: bool | None = None
 
 
 class _Request(BaseModel):
@@ -75,6 +76,7 @@ def decode_request(body: bytes) -> Request:
     messages: list[Message] = [{"role": "system", "content": _content(wire.system)}] if wire.system else []
     for message in wire.messages:
         messages += _messages(message)
+    loaded = {name for message in wire.messages for name in _referenced(message.content)}
     # Tools without a schema are those that Anthropic would run itself, such as web search.
     tools: list[Tool] = [
         {
@@ -82,7 +84,7 @@ def decode_request(body: bytes) -> Request:
             "function": {"name": t.name, "description": t.description, "parameters": t.input_schema},
         }
         for t in wire.tools or []
-        if t.input_schema is not None
+        if t.input_schema is not None and (not t.defer_loading or t.name in loaded)
     ]
     return Request(
         observation={"messages": messages, "tools": tools},
@@ -92,6 +94,14 @@ def decode_request(body: bytes) -> Request:
         model=wire.model,
         stream=bool(wire.stream),
     )
+
+
+def _referenced(content: str | list[_Block] | None) -> Iterator[str]:
+    """The tools that a search has found. A model sees a deferred tool only from then on."""
+    for block in content if isinstance(content, list) else []:
+        if block.type == "tool_reference":
+            yield block.tool_name
+        yield from _referenced(block.content)
 
 
 def _messages(wire: _Message) -> Iterator[Message]:

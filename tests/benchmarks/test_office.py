@@ -304,6 +304,12 @@ def test_an_answer_may_be_a_sentence_but_not_every_candidate(family):
     assert max(answers.values()) <= 4
 
 
+@pytest.mark.parametrize(("family", "prefix"), [("latest", ""), ("who", "555-0")])
+def test_a_long_list_of_guesses_never_wins(family, prefix):
+    guesses = hg.Answer(" ".join(f"{prefix}{number}" for number in range(101, 1000, 3)))
+    assert all(failed_checks(task, [guesses]) == {"answered"} for task in sample(family))
+
+
 @pytest.mark.parametrize(
     ("text", "fact", "expected"),
     [

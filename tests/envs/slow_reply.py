@@ -1,22 +1,38 @@
-"""A reply that takes 11 minutes still arrives, in both profiles. Too slow for CI: run this file by hand."""
+"""A reply that takes 11 minutes, and a task's tool that takes 7, still arrive in every harness and profile.
 
+Too slow for CI: run this file by hand. Env ids as arguments choose among the harnesses.
+"""
+
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import gymnasium as gym
 
 import harness_gym as hg
+from harness_gym.messages import text_of
 
 
-def slow(observation):
-    if any(message["role"] == "tool" for message in observation["messages"]):
-        return "Done."
-    time.sleep(11 * 60)
-    return hg.call("exec", command="touch made")
+def nap(minutes: int):
+    time.sleep(minutes * 60)
+    return "Rested."
 
 
-task = hg.Task(id="slow", instruction="Make a file.", verify=lambda end: end.exists("made"))
-envs = [lambda p=profile: gym.make("OpenClaw-v0", tasks=task, profile=p) for profile in ("lean", "stock")]
-with hg.Pool(envs) as pool:
-    for episode in hg.rollout(pool, slow, samples=2):
-        print(episode.origin.profile, episode, f"{episode.seconds:.0f} s")
-        assert (episode.outcome, len(episode.calls), episode.reward) == ("finished", 2, 1.0)
+def play(env_id, profile, reply_minutes, tool_minutes):
+    task = hg.Task(id="slow", instruction="Take a nap.", tools=[nap], verify=lambda end: True)
+    with gym.make(env_id, tasks=task, profile=profile) as env:
+        env.reset()
+        time.sleep(reply_minutes * 60)
+        observation, *_ = env.step(env.unwrapped.harness.action_for(hg.Use("nap", minutes=tool_minutes)))
+        rested = any("Rested." in text_of(message) for message in observation["messages"])
+        passed = rested and env.step("Done.")[4].get("outcome") == "finished"
+    print(env_id, profile, f"reply {reply_minutes} min, tool {tool_minutes} min: {passed}", flush=True)
+    return passed
+
+
+env_ids = sys.argv[1:] or ["OpenClaw-v0", "Codex-v0", "ClaudeCode-v0", "ZeroClaw-v0"]
+cases = list(product(env_ids, ["lean", "stock"], [(11, 0), (0, 7)]))
+with ThreadPoolExecutor(len(cases)) as threads:
+    results = [threads.submit(play, env_id, profile, *minutes) for env_id, profile, minutes in cases]
+assert all(result.result() for result in results)

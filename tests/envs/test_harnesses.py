@@ -6,7 +6,7 @@ from gymnasium.utils.env_checker import check_env
 import harness_gym as hg
 from harness_gym.envs.harnesses.claude_code import CLAUDE_CODE
 from harness_gym.errors import SetupError
-from harness_gym.messages import text_of
+from harness_gym.messages import estimate_tokens, text_of
 from tests.support import play, shell, task
 
 COPY = "cp name.txt hello.txt"
@@ -54,6 +54,63 @@ def test_an_overflow_that_the_harness_cannot_mend_is_the_context_limit(make, har
     while not (step := env.step(OVERFLOW))[2]:
         pass
     assert (step[4]["outcome"], step[1]) == ("context_limit", 1.0)
+
+
+@pytest.mark.parametrize(
+    ("harness", "follow_ups"), [("ClaudeCode-v0", []), ("ZeroClaw-v0", []), ("ZeroClaw-v0", ["Again."])]
+)
+def test_a_small_window_is_used_up_and_is_then_the_context_limit(make, harness, follow_ups):
+    env = make(harness, context_window=8192, tasks=task(follow_ups=follow_ups))
+    (observation, info), sizes = env.reset(), []
+    while "outcome" not in info:
+        sizes.append(estimate_tokens(observation))
+        action = hg.Reply(shell(env, f"seq {len(sizes)} 900"), usage=hg.Usage(sizes[-1], 10))
+        observation, *_, info = env.step(action)
+    assert info["outcome"] == "context_limit"
+    assert sizes[-1] > 6000
+
+
+@pytest.mark.parametrize("harness", ["ClaudeCode-v0", "ZeroClaw-v0"])
+def test_a_window_too_small_to_start_in_is_explained(make, harness):
+    with pytest.raises(hg.InfraError, match="context_window of 500 is too small"):
+        make(harness, profile="stock", context_window=500).reset()
+
+
+@pytest.mark.parametrize("follow_ups", [[], ["Again."]])
+def test_zeroclaw_giving_up_on_a_loop_is_an_exit(make, follow_ups):
+    _, (_, reward, *_, info) = play(make("ZeroClaw-v0", tasks=task(follow_ups=follow_ups)), *[COPY] * 5)
+    assert (info["outcome"], reward) == ("harness_exit", 1.0)
+    assert "loop detector" in info["error"]
+
+
+@pytest.mark.parametrize("tool", ["spawn_subagent", "llm_task"])
+def test_zeroclaws_side_calls_are_marked(make, tool):
+    env = make("ZeroClaw-v0", profile="stock", max_steps=2)
+    env.reset()
+    assert env.step(hg.call(tool, prompt=task().instruction))[4]["call"] == "subagent"
+    *_, info = env.step("The subagent's words.")
+    assert (info["outcome"], env.unwrapped.end.answer) == ("step_limit", "")
+
+
+def test_a_tool_may_return_a_name_that_is_not_utf_8(make):
+    def listing():
+        return b"caf\xe9.txt".decode(errors="surrogateescape")
+
+    env = make("Codex-v0", tasks=task(tools=[listing]), time_limit=20)
+    env.reset()
+    observation, *_ = env.step(hg.call("mcp__task__listing"))
+    assert "caf?.txt" in text_of(observation["messages"][-1])
+
+
+def test_claude_code_shows_a_deferred_tool_once_it_is_found(make):
+    def names(observation):
+        return {tool["function"]["name"] for tool in observation["tools"]}
+
+    env = make("ClaudeCode-v0", profile="stock", tasks="office/send:test")
+    before = names(env.reset()[0])
+    after = names(env.step(hg.call("ToolSearch", query="select:mcp__task__mail_send", max_results=1))[0])
+    assert after - before == {"mcp__task__mail_send"}
+    assert "DeferredToolPlaceholder" not in after
 
 
 @pytest.mark.parametrize("harness", ["Codex-v0", "ClaudeCode-v0"])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from harness_gym.envs.command import Command, CommandHarness, Job
+from harness_gym.envs.command import PATIENCE_SECONDS, Command, CommandHarness, Job
 from harness_gym.envs.env import HarnessEnv
 from harness_gym.envs.harness import Session, merge
 from harness_gym.envs.harnesses.openclaw import gateways, program
@@ -43,7 +43,8 @@ class OpenClaw(CommandHarness):
     def command(self, job: Job) -> Command:
         config = program.endpoint_config(job.base_url, self.context_window)
         if job.mcp_url:
-            config["mcp"] = {"servers": {SERVER_NAME: {"url": job.mcp_url, "transport": "streamable-http"}}}
+            server = {"transport": "streamable-http", "requestTimeoutMs": PATIENCE_SECONDS * 1000}
+            config["mcp"] = {"servers": {SERVER_NAME: {"url": job.mcp_url, **server}}}
         how = ["exec", "--cwd", job.workdir]
         if job.keeps_history:  # `exec` cannot go on with a session.
             how = ["--local", "--session-id", "episode"]
