@@ -66,7 +66,7 @@ class TerminalHarness(LoopHarness):
         self.screen = Screen(self.config["rows"], self.config["columns"])
         terminal = Terminal(session.sandbox, self.screen, self.config["max_result_characters"])
         try:
-            await terminal.open()
+            await terminal.open(is_untouched=not session.first_call.done())
             await self.converse(session, functools.partial(self._use, terminal))
         finally:
             await terminal.close()

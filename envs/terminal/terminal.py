@@ -24,10 +24,14 @@ class Terminal:
         self._shell = Shell(sandbox, screen, self._output, users_bashrc=True)
         self._keys_may_linger = False
 
-    async def open(self) -> None:
-        if problem := await self._await_first_prompt():
+    async def open(self, is_untouched: bool) -> None:
+        """In a task's later steps, it may be the policy that has broken the shell."""
+        problem = await self._await_first_prompt()
+        if problem and is_untouched:
             await self._sandbox.ping()
             raise InfraError(problem)
+        if problem:
+            await self._restart(users_bashrc=False)
 
     async def close(self) -> None:
         await self._shell.stop()
@@ -106,12 +110,12 @@ class Terminal:
             if not await self._shell.next_prompt(_CLEAR_SECONDS):
                 self._shell.type(to_bytes("<C-e><C-u>"))
 
-    async def _restart(self) -> str:
-        for users_bashrc in True, False:
-            self._shell = Shell(self._sandbox, self._screen, self._output, users_bashrc)
-            if not (problem := await self._await_first_prompt()):
-                return _NEW_SHELL.format(self._sandbox.workdir)
-        return str(problem)
+    async def _restart(self, users_bashrc: bool = True) -> str:
+        self._shell = Shell(self._sandbox, self._screen, self._output, users_bashrc)
+        problem = await self._await_first_prompt()
+        if problem and users_bashrc:
+            return await self._restart(users_bashrc=False)
+        return problem or _NEW_SHELL.format(self._sandbox.workdir)
 
     async def _await_first_prompt(self) -> str | None:
         shell = self._shell

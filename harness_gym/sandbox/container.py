@@ -8,21 +8,28 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Build:
-    """An image to build. `dockerfile` is relative to `context`."""
+    """An image to build. `dockerfile` is relative to `context`, and `timeout` is in seconds."""
 
     context: Path
     dockerfile: str = "Dockerfile"
     args: Mapping[str, str] = field(default_factory=dict)
     target: str | None = None
+    timeout: float = field(default=3600, compare=False)
 
 
 @dataclass(frozen=True)
 class Healthcheck:
-    """A command that must succeed within `patience` seconds. Each try may take `timeout`."""
+    """A command that must succeed within `patience` seconds. Each try may take `timeout`.
+
+    One without a command is false, and turns off the image's.
+    """
 
     argv: Sequence[str]
     timeout: float = 30
     patience: float = 90
+
+    def __bool__(self) -> bool:
+        return bool(self.argv)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +38,7 @@ class Container:
 
     Args:
         entrypoint: With `command`, it runs in the background of the agent's container.
+        keeps_command: Without a `command`, the agent's container runs the image's, not one that idles.
         volumes: By path, the names of empty volumes that the episode's containers share.
         copies: By path, files or folders of this machine that are copied in before it starts.
         services: By host name. They start in this order, each once the one before is healthy, and then
@@ -45,6 +53,7 @@ class Container:
     workdir: str | None = None
     entrypoint: Sequence[str] | None = None
     command: Sequence[str] | None = None
+    keeps_command: bool = False
     cpus: float | None = None
     memory_mb: int | None = None
     healthcheck: Healthcheck | None = None

@@ -1,5 +1,6 @@
 """What only the Docker back end does, on a real engine."""
 
+import asyncio
 import io
 import os
 import secrets
@@ -16,9 +17,9 @@ import pytest
 import harness_gym as hg
 from harness_gym import background
 from harness_gym.errors import SetupError, UsageError
-from harness_gym.sandbox import Container
-from harness_gym.sandbox.container import Healthcheck
-from harness_gym.sandbox.docker import engine, images, reaper
+from harness_gym.sandbox import Container, SandboxLostError
+from harness_gym.sandbox.container import Build, Healthcheck
+from harness_gym.sandbox.docker import engine, images, reaper, running
 from tests.support import IMAGE, as_a_user, cli, eventually, play, python, sh, started, task
 
 pytestmark = pytest.mark.usefixtures("docker")
@@ -51,7 +52,8 @@ def dockerfile(folder, text):
 
 
 def test_an_image_keeps_its_workdir_variables_user_and_entrypoint(make, tmp_path):
-    recipe = """RUN echo ada:x:500:500::/home/ada:/bin/sh >> /etc/passwd && install -d -o ada /srv/app /home/ada
+    recipe = """RUN echo ada:x:500:500::/home/ada:/bin/sh >> /etc/passwd
+RUN install -d -o ada /srv/app /home/ada
 ENV COLOUR=red
 WORKDIR /srv/app
 USER ada
@@ -59,6 +61,10 @@ ENTRYPOINT ["sh", "-c", "touch /tmp/in; exec \\"$@\\"", "-"]"""
     look = "until [ -e /tmp/in ]; do sleep 0.01; done; echo $PWD $COLOUR $HOME $(whoami); command -v python3"
     results, (_, reward, *_) = play(make(), look, COPY, task=task(image=dockerfile(tmp_path, recipe)))
     assert (results[0], reward) == ("/srv/app red /home/ada ada\n[exit code 1]", 1)
+
+
+def test_an_image_without_a_workdir_gets_one_that_its_user_can_write(make):
+    assert play(make(), COPY, task=task(image=replace(PLAIN, user="nobody")))[1][1] == 1
 
 
 def test_a_dockerfile_is_built_once_for_each_content(make, tmp_path, capsys):
@@ -81,6 +87,8 @@ def test_a_dockerfile_is_built_once_for_each_content(make, tmp_path, capsys):
         ("RUN mkdir a && \\\n cat > a/b <<'END'\nx\nEND", True),
         ("copy --from=a --chmod=755 a b", True),
         ("RUN --mount=type=cache,target=/a true", True),
+        ("COPY a b .", True),
+        ("COPY a b ./", False),
         ("RUN echo $((1<<3)) && cat <<< word", False),
         ("RUN echo 'cat <<EOF\\n' > a", False),
         ("COPY --from=a --chown=b a b", False),
@@ -94,6 +102,27 @@ def test_buildkit_builds_what_the_classic_builder_cannot(make, tmp_path, monkeyp
     monkeypatch.setenv("PATH", f"/usr/bin:{os.environ['PATH']}")  # The command that came with the engine.
     folder = dockerfile(tmp_path, "COPY --chmod=711 Dockerfile /copy")
     assert play(make(), "stat -c %a /copy", task=task(image=folder))[0] == ["711"]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "RUN sleep 1000 # WORD",
+        "RUN while sleep 0.1; do echo WORD; done",
+        "COPY --chmod=711 Dockerfile /copy\nRUN sleep 1000 # WORD",
+    ],
+)
+def test_a_build_that_never_ends_is_stopped_once_for_all_who_wait(
+    docker, tmp_path, monkeypatch, capsys, recipe
+):
+    monkeypatch.setenv("PATH", f"/usr/bin:{os.environ['PATH']}")
+    word = secrets.token_hex(4)
+    build = Build(dockerfile(tmp_path, recipe.replace("WORD", word)), timeout=2)
+    for each in [background.in_thread(lambda: images.get(engine.connect(), build)) for _ in range(3)]:
+        with pytest.raises(hg.InfraError, match="timeout of 2 s"):
+            each.result()
+    assert capsys.readouterr().err.count("Building") == 1
+    eventually(lambda: not any(word in each["Command"] for each in docker.containers(all=True)))
 
 
 def test_limits_and_the_network_are_applied(docker):
@@ -159,11 +188,29 @@ def test_the_verifiers_folders_are_private_but_services_are_up(agent, verifier):
             assert sh(view, command).returncode, command
 
 
-def test_a_policy_that_stops_the_verifiers_view_from_starting_is_scored(make):
+@pytest.mark.parametrize("name", ["KILL", "STOP"])
+def test_a_policy_that_stops_the_verifiers_view_from_starting_is_scored(make, docker, monkeypatch, name):
+    monkeypatch.setattr(running, "_VIEW_SECONDS", 10)
     checked = task(image=IMAGE, verify=lambda end: end.run("true", tests={"a": ""}).returncode == 0)
-    killer = "setsid bash -c 'while :; do kill -9 -1; done' > /dev/null 2>&1 &"
+    loop = f"while [ -e /proc/$$ ]; do :; done; while :; do kill -{name} -1; done"
+    killer = f'setsid bash -c "{loop}" > /dev/null 2>&1 &'
     *_, info = play(make(), killer, task=checked)[1]
-    assert (info["valid"], info["is_success"]) == (True, False)
+    assert (info["outcome"], info["is_success"]) == ("sandbox_lost", False)
+    eventually(lambda: not everything(docker, os.getpid()))
+
+
+def test_a_broken_passwd_is_the_agents_doing_and_is_explained():
+    with started(DOCKER, container=PLAIN) as sandbox:
+        sh(sandbox, "echo root:x:zero:0::/:/bin/sh > /etc/passwd")
+        with pytest.raises(SandboxLostError, match="start: Cannot become the verifier's user 'root'"):
+            background.run(sandbox.with_tests({}, "root"))
+
+
+def test_a_container_that_starts_while_its_sandbox_closes_is_removed(docker):
+    with started(DOCKER, container=PLAIN) as sandbox:
+        starting = asyncio.run_coroutine_threadsafe(sandbox.start_another(PLAIN, False), background.loop())
+    assert isinstance(starting.exception(), SandboxLostError)
+    eventually(lambda: not everything(docker, os.getpid()))
 
 
 def test_files_are_copied_to_another_container():

@@ -6,7 +6,7 @@ import pytest
 import harness_gym as hg
 from harness_gym.messages import text_of
 from tests.support import play, shell, task
-from tests.tasks.folders import IMAGE, PYTHON, REWARD, harbor, old, passes_if
+from tests.tasks.folders import IMAGE, PYTHON, REWARD, composed, harbor, old, passes_if
 
 pytestmark = pytest.mark.usefixtures("docker")
 
@@ -75,7 +75,8 @@ def test_the_envs_time_limit_wins_over_the_tasks(make):
 
 def test_agent_and_verifier_have_users_of_their_own(make, tmp_path):
     files = {
-        "solution/solve.sh": "id -un > /tmp/who",
+        "environment/given": "id -un > /tmp/who",
+        "solution/solve.sh": "sh given",
         "tests/test.sh": passes_if('[ "$(cat /tmp/who) $(id -un)" = "nobody root" ]'),
     }
     env = make(tasks=harbor(tmp_path, files, toml="[agent]\nuser = 'nobody'"))
@@ -155,10 +156,42 @@ def test_steps_that_are_not_reached_score_0(make, tmp_path, top, command, answer
     assert (info["error"] or "").startswith(error)
 
 
+def test_a_shell_that_is_broken_for_the_next_step_does_not_void_the_episode(make, tmp_path):
+    env = make("Terminal-v0", tasks=in_steps(tmp_path))
+    env.reset()
+    for action in shell(env, "touch a; echo exit > ~/.bashrc"), "Done.", shell(env, "touch b c"), "Done.":
+        env.step(action)
+    assert env.step("Done.")[1] == 1
+
+
 def test_a_failed_health_check_is_not_the_policys_fault(make, tmp_path):
     env = make(tasks=harbor(tmp_path, toml="healthcheck = {command = 'echo Down; false', retries = 0}"))
     with pytest.raises(hg.InfraError, match=r"health check.*\nDown"):
         env.reset()
+
+
+def test_a_build_is_held_to_the_tasks_timeout(make, tmp_path):
+    files = {
+        "task.toml": "[environment]\nbuild_timeout_sec = 1",
+        "environment/Dockerfile": f"FROM {IMAGE}\nRUN sleep 1000",
+    }
+    with pytest.raises(hg.InfraError, match="timeout of 1 s"):
+        make(tasks=harbor(tmp_path, files)).reset()
+
+
+def test_a_service_can_share_the_logs_and_turn_off_its_health_check(make, tmp_path):
+    compose = """
+        services:
+          main: {volumes: ["logs:/logs"], healthcheck: {test: test -f /logs/db}}
+          db:
+            build: db
+            command: sh -c 'touch /out/db; sleep 1000'
+            volumes: ["logs:/out"]
+            healthcheck: {disable: true}
+        """
+    image = f"FROM {IMAGE}\nHEALTHCHECK --interval=1s --timeout=1s --retries=1 CMD false"
+    env = make(tasks=composed(tmp_path, compose, {"environment/db/Dockerfile": image}))
+    assert result(env, "cp /logs/db done")["score"] == 1
 
 
 def with_servers(folder):
@@ -190,6 +223,14 @@ def test_mcp_servers_give_tools_and_one_that_dies_gives_errors(make, tmp_path):
     for tool in "pipe_exit", "pipe_shout", "web_1_exit", "web_1_shout", "old_shout":
         assert use(tool).startswith("Error: The MCP server failed")
     assert env.step("Done.")[4]["outcome"] == "finished"
+
+
+def test_terminal_bench_1_runs_the_images_command_if_compose_names_none(make, tmp_path):
+    files = {
+        "Dockerfile": f"FROM {IMAGE}\nWORKDIR /app\nENV TEST_DIR=/tests\nCMD touch done; sleep 1000",
+        "docker-compose.yaml": "services: {client: {build: .}}",
+    }
+    assert result(make(tasks=old(tmp_path, files)))["score"] == 1
 
 
 def test_terminal_bench_1(make, tmp_path):

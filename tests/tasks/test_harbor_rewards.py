@@ -69,6 +69,11 @@ def test_a_printed_pass_does_not_undo_pytests_failure():
     assert from_pytest("PASSED t.py::a").error
 
 
+def test_pytest_that_is_interrupted_after_a_pass_is_a_failure():
+    found = from_pytest("== short test summary info ==\nPASSED t.py::a\n!!!! KeyboardInterrupt !!!!\n")
+    assert (found.score, found.error) == (0, "pytest was interrupted.")
+
+
 def test_any_json_gives_a_score_from_0_to_1():
     rng = random.Random(0)
 

@@ -6,14 +6,15 @@ import secrets
 import subprocess
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import docker
 from docker.errors import DockerException
+from urllib3.exceptions import HTTPError
 
 from harness_gym.console import plain
 from harness_gym.errors import InfraError, SetupError
@@ -38,8 +39,9 @@ class Engine:
         if info["OSType"] != "linux":
             raise SetupError("The Docker engine runs Windows containers. Switch it to Linux containers.")
         self.id, self.cpus, self.machine = str(info["ID"]), int(info["NCPU"]), str(info["Architecture"])
-        self._locks: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
-        self._done: dict[Hashable, Any] = {}
+        self.images_with_glibc: set[str] = set()
+        self._made: dict[Hashable, Future[Any]] = {}
+        self._lock = threading.Lock()
 
     @property
     def labels(self) -> dict[str, str]:
@@ -47,16 +49,23 @@ class Engine:
         return self.once("labels", _start_reaper)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave the first time that it worked. Other threads wait for it."""
-        with self._locks[key]:
-            if key not in self._done:
-                self._done[key] = make()
-            made: T = self._done[key]
-            return made
+        """What `make` gave the first time that it worked. Other threads wait for it, and share a failure."""
+        mine: Future[T] = Future()
+        with self._lock:
+            made: Future[T] = self._made.setdefault(key, mine)
+        if made is mine:
+            try:
+                mine.set_result(make())
+            except BaseException as error:
+                with self._lock:
+                    del self._made[key]
+                mine.set_exception(error)
+        return made.result()
 
     def forget(self) -> None:
         """After an error, since images and volumes may have been pruned meanwhile."""
-        self._done = {key: value for key, value in self._done.items() if key == "labels"}
+        with self._lock:
+            self._made = {key: made for key, made in self._made.items() if key == "labels" or not made.done()}
 
 
 def connect() -> Engine:
@@ -74,7 +83,7 @@ def doing(work: str) -> Iterator[None]:
     """An engine's failure is never the policy's."""
     try:
         yield
-    except (DockerException, OSError) as error:
+    except (DockerException, OSError, HTTPError) as error:  # The last is from a stream that breaks off.
         why = getattr(error, "explanation", None) or error
         raise InfraError(f"Docker could not {work}: {plain(str(why))[-2000:]}") from error
 

@@ -87,8 +87,14 @@ def main(verifier: str | None) -> None:
     if verifier is not None:
         if program := guest.read_file(f"{sys.path[0]}/seccomp"):
             forbid_user_namespaces(program)
-        enter_the_agents_files()
-        become(verifier)
+        try:
+            enter_the_agents_files()
+            become(verifier)
+        except (
+            Exception
+        ) as error:  # To print a traceback, Python would load the agent's files, with our rights.
+            os.write(2, f"Cannot become the verifier's user {verifier!a}: {error!a}".encode())
+            os._exit(1)
     guest.serve(incoming, outgoing, {"RLIMIT_CORE": 0})
 
 

@@ -81,7 +81,7 @@ class Group:
         program = {"entrypoint": _listed(spec.entrypoint), "command": _listed(spec.command)}
         host = {"log_config": {"type": "json-file", "config": {"max-size": "1m"}}}
         id = self.create(name, spec, image["Id"], host, hostname=name, working_dir=spec.workdir, **program)
-        check = spec.healthcheck or _healthcheck_of(image)
+        check = _healthcheck_of(image) if spec.healthcheck is None else spec.healthcheck
         with doing(f"start the service {name!r}"):
             self._api.start(id)
             if spec.runs_once:
@@ -93,10 +93,8 @@ class Group:
                 raise InfraError(f"The service {name!r} {problem}. The end of its log:\n{log}")
 
     def remove(self) -> None:
-        with (
-            self._making,
-            suppress(DockerException, OSError),
-        ):  # If the engine is down, the reaper tries again.
+        """If the engine is down, the reaper tries again."""
+        with self._making, suppress(DockerException, OSError):
             self._removed = True
             for id in reversed(self.ids.values()):
                 with suppress(APIError):

@@ -5,13 +5,15 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from docker.errors import APIError, NotFound
 from docker.utils.build import exclude_paths
+from urllib3.exceptions import ReadTimeoutError
 
 from harness_gym.console import console, plain
 from harness_gym.errors import InfraError
@@ -32,6 +34,7 @@ _NEEDS_BUILDKIT = re.compile(
     |(?:RUN|COPY|ADD)(?:\s+--\S+)*\s+--(?:mount|chmod|link|network|checksum|parents|exclude))""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+_TOO_SLOW = "\nThe build was stopped after its timeout of {:g} s."
 _WITH_AGENT = f"""FROM {{base}}
 USER 0
 RUN sed -i '/^[^:]*:[^:]*:{UID}:/d' /etc/passwd /etc/group \\
@@ -43,7 +46,7 @@ RUN sed -i '/^[^:]*:[^:]*:{UID}:/d' /etc/passwd /etc/group \\
 def get(engine: Engine, source: str | Build) -> Image:
     """A build's folder is read once in each process."""
     if isinstance(source, str):
-        return engine.once(source, lambda: _find(engine, source) or _pull(engine, source))
+        return engine.once(("image", source), lambda: _find(engine, source) or _pull(engine, source))
     return engine.once(repr(source), lambda: _from_folder(engine, source))
 
 
@@ -53,7 +56,8 @@ def with_agent(engine: Engine, name: str) -> Image:
     def make() -> Image:
         dockerfile = _WITH_AGENT.format(base=get(engine, name)["Id"])
         tag = f"harness-gym:{digest(Path(), [], dockerfile)}"
-        return _find(engine, tag) or _build(engine, tag, name, fileobj=io.BytesIO(dockerfile.encode()))
+        recipe = io.BytesIO(dockerfile.encode())
+        return _find(engine, tag) or _build(engine, tag, name, Build.timeout, fileobj=recipe)
 
     return engine.once(("with agent", name), make)
 
@@ -115,7 +119,7 @@ def _from_folder(engine: Engine, build: Build) -> Image:
     if _NEEDS_BUILDKIT.search(recipe):
         return _build_with_cli(engine, tag, build)
     options = {"dockerfile": build.dockerfile, "buildargs": dict(build.args), "target": build.target}
-    return _build(engine, tag, str(dockerfile), path=str(folder), **options)
+    return _build(engine, tag, str(dockerfile), build.timeout, path=str(folder), **options)
 
 
 def _ignored(folder: Path) -> list[str]:
@@ -124,12 +128,19 @@ def _ignored(folder: Path) -> list[str]:
     return [line for line in lines if line and not line.startswith("#")]
 
 
-def _build(engine: Engine, tag: str, what: str, **options: Any) -> Image:
+def _build(engine: Engine, tag: str, what: str, timeout: float, **options: Any) -> Image:
     console.print(f"Building an image from {plain(what)}")
     log: deque[str] = deque(maxlen=200)
-    with doing(f"build {what}"):
-        for event in engine.api.build(tag=tag, labels=LABELS, rm=True, forcerm=True, decode=True, **options):
+    deadline = time.monotonic() + timeout
+    options |= {"tag": tag, "labels": LABELS, "rm": True, "forcerm": True, "decode": True, "timeout": timeout}
+    # The engine stops a build when we hang up.
+    with doing(f"build {what}"), suppress(ReadTimeoutError), closing(engine.api.build(**options)) as events:
+        for event in events:
             log.append(event.get("stream") or event.get("error") or "")
+            if time.monotonic() > deadline:
+                break
+    if time.monotonic() > deadline:
+        log.append(_TOO_SLOW.format(timeout))
     return _built(engine, tag, what, "".join(log))
 
 
@@ -142,14 +153,18 @@ def _build_with_cli(engine: Engine, tag: str, build: Build) -> Image:
     options = [f"--tag={tag}", f"--file={dockerfile}", *(f"--label={name}=" for name in LABELS)]
     options += [f"--build-arg={name}={value}" for name, value in build.args.items()]
     options += [f"--target={build.target}"] if build.target else []
-    result = subprocess.run(
-        ["docker", "build", "--progress=plain", *options, str(build.context.absolute())],
-        env=os.environ | {"DOCKER_BUILDKIT": "1"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-    return _built(engine, tag, f"{dockerfile}, which needs BuildKit", result.stdout.decode(errors="replace"))
+    try:
+        log = subprocess.run(
+            ["docker", "build", "--progress=plain", *options, str(build.context.absolute())],
+            env=os.environ | {"DOCKER_BUILDKIT": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=build.timeout,
+        ).stdout
+    except subprocess.TimeoutExpired as late:
+        log = (late.output or b"") + _TOO_SLOW.format(build.timeout).encode()
+    return _built(engine, tag, f"{dockerfile}, which needs BuildKit", log.decode(errors="replace"))
 
 
 def _built(engine: Engine, tag: str, what: str, log: str) -> Image:

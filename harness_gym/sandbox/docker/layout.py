@@ -1,6 +1,6 @@
 """What each kind of guest container is given, as the SDK's `host_config` and other arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from docker.types import Mount
@@ -30,11 +30,13 @@ def without_image(workdir: str, disk_mb: int, runtimes: Sequence[Runtime]) -> Ar
     return host, {"user": f"{layout.UID}:{layout.UID}", "environment": environment, "hostname": "sandbox"}
 
 
-def in_image(needs_view: bool) -> Arguments:
+def in_image(needs_view: bool, volumes: Collection[str]) -> Arguments:
     """A mount point cannot be moved or replaced, so the verifier's own mounts can be laid over these."""
     if not needs_view:
         return {}, {}
-    return {"mounts": [Mount("/logs", None)], "tmpfs": dict.fromkeys(PRIVATE, "exec,mode=1777")}, {}
+    taken = {path.rstrip("/") for path in volumes}
+    mounts = [] if "/logs" in taken else [Mount("/logs", None)]
+    return {"mounts": mounts, "tmpfs": {path: "exec,mode=1777" for path in PRIVATE if path not in taken}}, {}
 
 
 def verifiers_view(agent: str) -> Arguments:

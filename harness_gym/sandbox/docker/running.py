@@ -28,6 +28,7 @@ T = TypeVar("T")
 _LOADERS = {"x86_64": "/lib64/ld-linux-x86-64.so.2", "aarch64": "/lib/ld-linux-aarch64.so.1"}
 _SETTLING_SECONDS = 2
 """For what has no health check. Tasks count on the time that other runners take to start an agent."""
+_VIEW_SECONDS = 60
 _FIND_HOME = 'mkdir -p "$HOME" 2>/dev/null && [ -w "$HOME" ] && printf %s "$HOME"'
 
 
@@ -66,6 +67,7 @@ class _InDocker(Sandbox):
         self._attachment: Attachment | None = None
         self._entrypoint: asyncio.Task[int] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._why_lost = ""
 
     def create(self, workdir: str | None, network: bool) -> str:
         settings, spec = self._group.settings, self._spec
@@ -74,7 +76,8 @@ class _InDocker(Sandbox):
             arguments = layout.without_image(self.workdir, settings.disk_mb, self._runtimes)
             spec = Container(image=settings.image)
         else:
-            self._image, arguments = images.get(self._engine, spec.image), layout.in_image(self._needs_view)
+            self._image = images.get(self._engine, spec.image)
+            arguments = layout.in_image(self._needs_view, spec.volumes)
             own = spec.workdir or self._image["Config"].get("WorkingDir")
             self.workdir = workdir or own or spec.fallback_workdir
         self._group.connect(spec, network)
@@ -82,7 +85,9 @@ class _InDocker(Sandbox):
             self._group.start_service(name, service)
         id = self._create_guest(spec, arguments, None)
         if self._spec:
-            self._put(dict.fromkeys(layout.LOGS))
+            # The engine would make our own working directory for root alone.
+            is_ours = self.workdir == WORKDIR and not (workdir or own)
+            self._put(dict.fromkeys([*layout.LOGS, *[WORKDIR.lstrip("/")] * is_ours]))
         return id
 
     def _create_guest(self, spec: Container, arguments: layout.Arguments, verifier: str | None) -> str:
@@ -102,7 +107,9 @@ class _InDocker(Sandbox):
     async def boot(self, create: Callable[[], str]) -> None:
         def create_and_start() -> Attachment:
             id = create()
-            self._engine.once(("glibc", self._image["Id"]), lambda: self._check_glibc(id))
+            if self._image["Id"] not in self._engine.images_with_glibc:
+                self._check_glibc(id)
+                self._engine.images_with_glibc.add(self._image["Id"])
             with doing("start a container"):
                 self._attachment = Attachment(self._engine.api, id)
                 self._engine.api.start(id)
@@ -130,14 +137,14 @@ class _InDocker(Sandbox):
     async def bring_up(self, spec: Container) -> None:
         """Do what the engine would have done for the image, had the guest not taken its place."""
         self.home = (await self.run(["/bin/sh", "-c", _FIND_HOME])).stdout or "/tmp"
-        entrypoint = self._image["Config"].get("Entrypoint") if spec.entrypoint is None else spec.entrypoint
-        if entrypoint or spec.command:
-            argv = [*(entrypoint or ()), *(spec.command or ["sh", "-c", "sleep infinity"])]
+        argv = _main_program(spec, self._image)
+        idles = " ".join(argv) in ("", "sleep infinity", "sh -c sleep infinity")
+        if not idles:
             self._entrypoint = asyncio.create_task(self.stream(argv, lambda *_: None, max_output=1))
             await asyncio.sleep(0)
         if spec.healthcheck:
             await self._until_healthy(spec.healthcheck)
-        elif entrypoint or _starts_unchecked(spec):
+        elif not idles or any(not (each.healthcheck or each.runs_once) for each in spec.services.values()):
             await asyncio.sleep(_SETTLING_SECONDS)
 
     async def _until_healthy(self, check: Healthcheck) -> None:
@@ -158,9 +165,16 @@ class _InDocker(Sandbox):
         try:
             view = await self._open_view(user)
         except InfraError as error:
-            # It starts among the agent's files, so only failing without an agent too shows an outside cause.
-            await (await self.start_another(self._bare, False, has_agent=True))._open_view(user)
-            raise SandboxLostError(f"The verifier's view did not start: {error}") from None
+            # It starts among the agent's files and processes, and on the same disk. So only failing
+            # without any of that shows an outside cause.
+            await self.close()
+            fresh = await start(self._group.settings, self._bare, None, False, ())
+            try:
+                await fresh._open_view(user)
+            finally:
+                await fresh.close()
+            self._why_lost = f"The verifier's view did not start: {error}"
+            raise SandboxLostError(self._why_lost) from None
         for name, data in contents.items():
             await view.write(f"/tests/{name}", data)
         await view.stream(["chmod", "-R", "755", "/tests"], lambda *_: None, cwd="/")
@@ -187,18 +201,27 @@ class _InDocker(Sandbox):
 
     async def _open_view(self, user: str | None) -> Sandbox:
         view = _View(self, Group(self._engine, self._group.settings))
-        self._dependants.append(view)
+        await self._adopt(view)
         user = user or self._bare.user or self._image["Config"].get("User") or "0"
         arguments = layout.verifiers_view(self._group.ids["main"])
-        await view.boot(lambda: view._create_guest(self._bare, arguments, user))
+        try:
+            async with asyncio.timeout(_VIEW_SECONDS):
+                await view.boot(lambda: view._create_guest(self._bare, arguments, user))
+        except TimeoutError:
+            raise InfraError(f"The verifier's container did not start in {_VIEW_SECONDS} s.") from None
         return view
 
-    async def start_another(
-        self, container: Container, network: bool, has_agent: bool = False
-    ) -> "_InDocker":
-        another = await start(self._group.settings, container, None, network, (), has_agent)
-        self._dependants.append(another)
+    async def start_another(self, container: Container, network: bool) -> Sandbox:
+        another = await start(self._group.settings, container, None, network, (), has_agent=False)
+        await self._adopt(another)
         return another
+
+    async def _adopt(self, dependant: Sandbox) -> None:
+        """A verifier goes on by itself when its episode is given up."""
+        if self._closing:
+            await dependant.close()
+            raise SandboxLostError("The sandbox is gone.")
+        self._dependants.append(dependant)
 
     async def copy_to(self, other: Sandbox, path: str, to: str, service: str = "main") -> None:
         assert isinstance(other, _InDocker)
@@ -210,6 +233,11 @@ class _InDocker(Sandbox):
         except OSError:
             await self.check_outside()
             raise
+
+    async def ping(self) -> None:
+        if self._why_lost:
+            raise SandboxLostError(self._why_lost)
+        await super().ping()
 
     async def check_outside(self) -> None:
         def ping() -> None:
@@ -223,9 +251,10 @@ class _InDocker(Sandbox):
         await asyncio.shield(self._closing)
 
     async def _close(self) -> None:
-        await asyncio.gather(*(each.close() for each in self._dependants))
+        # Ours first: a view that the agent has stopped while it starts cannot be removed before.
         with suppress(RuntimeError):  # No thread can start while Python exits. The reaper is there for that.
             await _blocking(self._group.remove)
+        await asyncio.gather(*(each.close() for each in self._dependants))
         if hasattr(self._link, "_transport"):
             self._link.abort()
         elif self._attachment:
@@ -243,9 +272,11 @@ class _View(_InDocker):
         return await self._agent.with_tests(files, user)
 
 
-def _starts_unchecked(spec: Container) -> bool:
-    idles = " ".join(spec.command or ()) in ("", "sleep infinity", "sh -c sleep infinity")
-    return not idles or any(not (each.healthcheck or each.runs_once) for each in spec.services.values())
+def _main_program(spec: Container, image: images.Image) -> list[str]:
+    """As for the engine, an entrypoint that replaces the image's also drops the image's command."""
+    config = image["Config"] if spec.entrypoint is None else {"Entrypoint": spec.entrypoint}
+    otherwise = config.get("Cmd") if spec.keeps_command else ["sh", "-c", "sleep infinity"]
+    return [*(config.get("Entrypoint") or ()), *(spec.command or otherwise or ())]
 
 
 async def _blocking(work: Callable[[], T]) -> T:

@@ -95,7 +95,9 @@ class Health(_Part):
     @property
     def check(self) -> Healthcheck | None:
         """None leaves it to the image."""
-        if self.disable or self.test[:1] == ["NONE"] or len(self.test) < 2:
+        if self.disable or self.test[:1] == ["NONE"]:
+            return Healthcheck(())
+        if len(self.test) < 2:
             return None
         argv = ["/bin/sh", "-c", *self.test[1:]] if self.test[0] == "CMD-SHELL" else self.test[1:]
         patience = self.start_period + self.retries * (self.interval + self.timeout)

@@ -30,8 +30,13 @@ def reading(folder: Folder) -> Iterator[None]:
         raise InfraError(f"The task in {folder.root} cannot be read: {error}") from None
 
 
-async def upload(sandbox: Sandbox, folder: Folder, folders: Sequence[str]) -> Collection[str]:
-    """Copy files to the working directory, and return their names."""
+async def upload(
+    sandbox: Sandbox, folder: Folder, folders: Sequence[str], *, may_be_root: bool = False
+) -> Collection[str]:
+    """Copy files to the working directory, and return their names.
+
+    `may_be_root` is for before the agent has been there, and could have left a link to any file.
+    """
     if not folders:
         return ()
 
@@ -45,6 +50,11 @@ async def upload(sandbox: Sandbox, folder: Folder, folders: Sequence[str]) -> Co
         for name, content in contents.items():
             await sandbox.write(posixpath.join(sandbox.workdir, name), content)
     except OSError as error:
+        if may_be_root and isinstance(error, PermissionError):
+            as_root = await sandbox.with_tests({}, "0")
+            await upload(as_root, folder, folders)
+            await as_root.close()
+            return contents
         raise NotReadyError(f"Its files cannot be written: {error}") from None
     if programs:
         await sandbox.run(["chmod", "+x", "--", *programs], timeout=60)

@@ -16,6 +16,7 @@ _MAX_REWARD_BYTES = 64 << 10
 _MAX_CHECKS = 1000
 _MAX_NAME = 200
 _SUMMARY = re.compile(r"= short test summary info =")
+_CUT_SHORT = re.compile(r"^!+ (?:KeyboardInterrupt|_pytest\.outcomes\.Exit)", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _PASSES = {"PASSED": True, "XFAIL": True, "SKIPPED": True, "FAILED": False, "XPASS": False, "ERROR": False}
 
@@ -52,7 +53,10 @@ def from_files(read: Read) -> Marks:
 def from_pytest(output: str) -> Marks:
     """Terminal-Bench 1 goes by the summary of `pytest -rA`, and gives no partial credit."""
     results = []
-    for line in "".join(_SUMMARY.split(_COLOUR.sub("", output), maxsplit=1)[1:]).splitlines():
+    summary = "".join(_SUMMARY.split(_COLOUR.sub("", output), maxsplit=1)[1:])
+    if _CUT_SHORT.search(summary):  # It then lists only the tests that it got to.
+        return Marks(error="pytest was interrupted.")
+    for line in summary.splitlines():
         status, _, rest = line.strip().partition(" ")
         if rest and (passed := _PASSES.get(status.rstrip(":"))) is not None:
             results.append((rest.partition(" - ")[0].split("::", 1)[-1].strip(), passed))

@@ -158,12 +158,21 @@ def _container(folder: Folder, home: str, environment: Environment) -> Container
     else:
         raise UsageError(f"it has no docker_image, {home}/Dockerfile or {home}/{COMPOSE}")
     return replace(
-        container,
+        _built_within(environment.build_timeout_sec, container),
         env={**container.env, **env},
         workdir=environment.workdir or container.workdir,
         cpus=environment.cpus or container.cpus,
         memory_mb=environment.memory_mb or container.memory_mb,
         fallback_workdir="/",
+    )
+
+
+def _built_within(seconds: float, container: Container) -> Container:
+    image = container.image
+    return replace(
+        container,
+        image=replace(image, timeout=seconds) if isinstance(image, Build) else image,
+        services={name: _built_within(seconds, each) for name, each in container.services.items()},
     )
 
 

@@ -55,7 +55,7 @@ def read(id: str, folder: Folder) -> FolderTask:
     return to_task(
         id,
         Plan(folder=folder, stages=[Stage(instruction=config.instruction, tests=tests)], network=True),
-        replace(read_compose(folder, "", "client", _VARIABLES), fallback_workdir="/"),
+        replace(read_compose(folder, "", "client", _VARIABLES), keeps_command=True, fallback_workdir="/"),
         time_limit=config.max_agent_timeout_sec,
         solution=_solution(folder),
         metadata={key: value for key, value in data.items() if key not in _Config.model_fields},

@@ -24,7 +24,7 @@ class Trial:
     async def begin(self, sandbox: Sandbox, offline: bool) -> None:
         self._sandbox, self._offline = sandbox, offline
         try:
-            await upload(sandbox, self._plan.folder, self._plan.upload)
+            await upload(sandbox, self._plan.folder, self._plan.upload, may_be_root=True)
             await until_healthy(sandbox, self._plan.healthcheck)
             await self._prepare(self._plan.stages[0])
         except NotReadyError as error:
@@ -76,7 +76,9 @@ class Trial:
 
     async def _prepare(self, stage: Stage) -> None:
         sandbox = self._sandbox
-        if "setup.sh" in await upload(sandbox, self._plan.folder, stage.upload):
+        if "setup.sh" in await upload(
+            sandbox, self._plan.folder, stage.upload, may_be_root=not self._reached
+        ):
             script = posixpath.join(sandbox.workdir, "setup.sh")
             result = await sandbox.run(["bash", script], timeout=SETUP_SECONDS)
             if result.returncode:
