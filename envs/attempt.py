@@ -115,7 +115,7 @@ class Attempt:
 
     async def _run(self) -> None:
         task, harness = self.task, self.harness
-        self.sandbox = await harness.backend.start(
+        self.sandbox = await harness.sandboxes.start(
             container=to_container(task.image) if task.image else None,
             workdir=task.workdir,
             network=task.network,

@@ -320,6 +320,7 @@ class _Held:
 
     async def release(self) -> None:
         await self.end_attempt()
+        await self.harness.sandboxes.close()
         await self.harness.close()
 
     def release_soon(self) -> None:

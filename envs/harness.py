@@ -14,6 +14,7 @@ from harness_gym.errors import InfraError, UsageError, unknown
 from harness_gym.messages import Action, Tool, call
 from harness_gym.proxy import Ask, UseTool
 from harness_gym.sandbox import Backend, Sandbox
+from harness_gym.sandbox.ahead import OneAhead
 from harness_gym.sandbox.runtimes import Runtime
 from harness_gym.tasks import Answer, Read, Run, Step, Use, Write
 
@@ -110,6 +111,7 @@ class Harness(ABC):
         except (TypeError, ValueError) as error:
             raise UsageError(f"config must hold only what JSON can: {error}") from None
         self.backend, self.profile, self.context_window = backend, profile, context_window
+        self.sandboxes = OneAhead(backend)
 
     @property
     @abstractmethod

@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+import pydantic_core
 
 from harness_gym.messages import CallKind, Observation
 
 MAX_REQUEST_BYTES = 32 << 20
-MAX_DEPTH = 100
+MAX_DEPTH = 200  # As in pydantic's parser.
 MAX_VALUES = 500_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -46,6 +49,8 @@ def load_json(body: bytes) -> Any:
     # Parsing holds up every other episode, and its cost lies in the count of values, not of bytes.
     if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise BadRequestError(f"The JSON has more than {MAX_VALUES} commas and brackets.")
+    with suppress(ValueError):  # It is much faster, and refuses all that would need cleaning.
+        return pydantic_core.from_json(body)
     try:
         return _clean(json.loads(body.decode("utf-8-sig", errors="replace")), MAX_DEPTH)
     except RecursionError:
