@@ -2,12 +2,14 @@
 
 import random
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 from harness_gym.errors import unknown
+from harness_gym.tasks import Task
 
 T = TypeVar("T")
 
@@ -21,17 +23,28 @@ def vocabulary(split: str, file: str = "words.txt") -> tuple[str, ...]:
     return tuple(word for word in words if zlib.crc32(word.encode()) % 100 in _SHARES[split])
 
 
-def turns(
-    split: str, sizes: Mapping[str, int], wanted: Collection[str], families: Collection[str]
-) -> list[tuple[str, int]]:
-    """The family and index of each task. The wanted families, or all, take turns, so prefixes are even."""
-    if split not in sizes:
-        raise unknown("split", split, sizes)
-    for family in wanted:
-        if family not in families:
-            raise unknown("family", family, families)
-    chosen = [family for family in families if family in wanted or not wanted]
-    return [(family, index) for index in range(sizes[split]) for family in chosen]
+@dataclass(frozen=True)
+class Suite:
+    """`sizes` counts each family's tasks by split. `make` gets a task's family, split and id."""
+
+    name: str
+    families: Collection[str]
+    sizes: Mapping[str, int]
+    make: Callable[[str, str, str], Task]
+
+    def load(self, split: str, families: tuple[str, ...] = ()) -> Sequence[Task]:
+        """The tasks of these families, or of all. The families take turns, so every prefix is balanced."""
+        if split not in self.sizes:
+            raise unknown("split", split, self.sizes)
+        for family in families:
+            if family not in self.families:
+                raise unknown("family", family, self.families)
+        chosen = [family for family in self.families if family in families or not families]
+        return [
+            self.make(family, split, f"{self.name}/{family}/{split}-{index:04}")
+            for index in range(self.sizes[split])
+            for family in chosen
+        ]
 
 
 class Draw:

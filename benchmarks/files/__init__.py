@@ -5,7 +5,7 @@ from functools import cache
 
 from harness_gym.benchmarks.files import basics, editing, projects, questions
 from harness_gym.benchmarks.files.chore import Chore
-from harness_gym.benchmarks.seeded import Draw, turns
+from harness_gym.benchmarks.seeded import Draw, Suite
 from harness_gym.tasks import Task
 
 __all__ = ["FAMILIES", "load"]
@@ -29,18 +29,9 @@ FAMILIES: dict[str, Callable[[Draw], Chore]] = {
     "release": projects.release,
 }
 
-_TASKS_PER_FAMILY = {"train": 400, "validation": 64, "test": 64}
-
-
-def load(split: str, families: tuple[str, ...] = ()) -> Sequence[Task]:
-    """The tasks of these families, or of all. The families take turns, so every prefix is balanced."""
-    order = turns(split, _TASKS_PER_FAMILY, families, FAMILIES)
-    return [_task(family, split, index) for family, index in order]
-
 
 @cache
-def _task(family: str, split: str, index: int) -> Task:
-    task_id = f"files/{family}/{split}-{index:04}"
+def _task(family: str, split: str, task_id: str) -> Task:
     chore = FAMILIES[family](Draw(split, seed=task_id))
     return Task(
         id=task_id,
@@ -50,3 +41,6 @@ def _task(family: str, split: str, index: int) -> Task:
         solution=chore.solution,
         metadata={"family": family, "split": split},
     )
+
+
+load = Suite("files", FAMILIES, {"train": 400, "validation": 64, "test": 64}, _task).load

@@ -7,7 +7,7 @@ from harness_gym.benchmarks.office import filing, mail, meetings, projects, ques
 from harness_gym.benchmarks.office.errand import Errand
 from harness_gym.benchmarks.office.scene import Scene
 from harness_gym.benchmarks.office.tools import TOOLS, Office
-from harness_gym.benchmarks.seeded import turns
+from harness_gym.benchmarks.seeded import Suite
 from harness_gym.tasks import Task
 
 __all__ = ["FAMILIES", "load"]
@@ -38,18 +38,9 @@ FAMILIES: dict[str, Callable[[Scene], Errand]] = {
     "absence": projects.absence,
 }
 
-_TASKS_PER_FAMILY = {"train": 128, "validation": 32, "test": 32}
-
-
-def load(split: str, families: tuple[str, ...] = ()) -> Sequence[Task]:
-    """The tasks of these families, or of all. The families take turns, so every prefix is balanced."""
-    order = turns(split, _TASKS_PER_FAMILY, families, FAMILIES)
-    return [_task(family, split, index) for family, index in order]
-
 
 @cache
-def _task(family: str, split: str, index: int) -> Task:
-    task_id = f"office/{family}/{split}-{index:04}"
+def _task(family: str, split: str, task_id: str) -> Task:
     errand = FAMILIES[family](Scene(split, seed=task_id))
     return Task(
         id=task_id,
@@ -69,3 +60,6 @@ def _office(family: str, split: str, seed: str) -> Office:
     FAMILIES[family](scene)
     scene.add_clutter()
     return Office(scene.records, today=scene.day(0))
+
+
+load = Suite("office", FAMILIES, {"train": 128, "validation": 32, "test": 32}, _task).load

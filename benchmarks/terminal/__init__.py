@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from harness_gym.benchmarks.seeded import Draw, turns
+from harness_gym.benchmarks.seeded import Draw, Suite
 from harness_gym.benchmarks.terminal import (
     bugfix,
     build,
@@ -40,18 +40,9 @@ FAMILIES: dict[str, Callable[[Draw], Job]] = {
     "rebase": rewriting.rebase,
 }
 
-_TASKS_PER_FAMILY = {"train": 100, "validation": 32, "test": 32}
-
-
-def load(split: str, families: tuple[str, ...] = ()) -> Sequence[Task]:
-    """The tasks of these families, or of all. The families take turns, so every prefix is balanced."""
-    order = turns(split, _TASKS_PER_FAMILY, families, FAMILIES)
-    return [_task(family, split, index) for family, index in order]
-
 
 @cache
-def _task(family: str, split: str, index: int) -> Task:
-    task_id = f"terminal/{family}/{split}-{index:04}"
+def _task(family: str, split: str, task_id: str) -> Task:
     job = FAMILIES[family](Draw(split, seed=task_id))
     return Task(
         id=task_id,
@@ -62,3 +53,6 @@ def _task(family: str, split: str, index: int) -> Task:
         solution=job.solution,
         metadata={"family": family, "split": split},
     )
+
+
+load = Suite("terminal", FAMILIES, {"train": 100, "validation": 32, "test": 32}, _task).load
