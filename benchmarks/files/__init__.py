@@ -1,6 +1,6 @@
 """The `files` suite: generated file chores, from one command to a release in ten steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
 from harness_gym.benchmarks.files import basics, editing, projects, questions

@@ -1,6 +1,6 @@
 """The `office` suite: generated errands over mail, a calendar, contacts, notes and a drive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 
 from harness_gym.benchmarks.office import filing, mail, meetings, projects, questions

@@ -1,6 +1,6 @@
 """The `terminal` suite: generated engineering work, from a script in four steps to a rebase in seventy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
 from harness_gym.benchmarks.seeded import Draw, Suite

@@ -3,21 +3,24 @@
 import asyncio
 import platform
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from harness_gym import background
+from harness_gym.console import plain
 from harness_gym.errors import UsageError
 from harness_gym.sandbox import guest
-from harness_gym.sandbox.container import Container
+from harness_gym.sandbox.container import Container, Healthcheck
 from harness_gym.sandbox.link import Link, Listener, SandboxLostError
 from harness_gym.sandbox.runtimes import Runtime
 
 HOME = "/home/agent"
 WORKDIR = "/workspace"
 MAX_OUTPUT_BYTES = 1 << 20
+POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 60
 
 
@@ -108,6 +111,16 @@ class Sandbox(ABC):
         except TimeoutError:
             code = 124
         return Result(code, *(data.decode(errors="replace") for data in output.values()))
+
+    async def until_healthy(self, check: Healthcheck) -> str | None:
+        """Return once the check passes, or else say why it did not."""
+        deadline = time.monotonic() + check.patience
+        while (result := await self.run(check.argv, timeout=check.timeout)).returncode:
+            if time.monotonic() > deadline:
+                said = plain((result.stdout + result.stderr)[-2000:]).strip()
+                return f"Its health check still failed after {check.patience:g} s:\n{said}"
+            await asyncio.sleep(POLL_SECONDS)
+        return None
 
     async def read(self, path: str) -> bytes:
         return (await self._ask({"op": "read", "path": path}))[1]

@@ -17,8 +17,8 @@ from harness_gym.sandbox.docker import images, reaper
 from harness_gym.sandbox.docker.archives import archive
 from harness_gym.sandbox.docker.engine import Engine, doing
 from harness_gym.sandbox.docker.settings import DockerSandbox
+from harness_gym.sandbox.sandbox import POLL_SECONDS
 
-POLL_SECONDS = 0.2
 _GROUP = "harness-gym.sandbox"
 _ONE_RUN_SECONDS = 600
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -12,12 +11,12 @@ from docker.errors import NotFound
 from harness_gym import background
 from harness_gym.console import plain
 from harness_gym.errors import InfraError, unknown
-from harness_gym.sandbox.container import Container, Healthcheck
+from harness_gym.sandbox.container import Container
 from harness_gym.sandbox.docker import images, layout, volumes
 from harness_gym.sandbox.docker.archives import archive, copy_between
 from harness_gym.sandbox.docker.attach import Attachment
 from harness_gym.sandbox.docker.engine import connect, doing
-from harness_gym.sandbox.docker.group import POLL_SECONDS, Group
+from harness_gym.sandbox.docker.group import Group
 from harness_gym.sandbox.docker.settings import DockerSandbox
 from harness_gym.sandbox.link import Link, SandboxLostError
 from harness_gym.sandbox.runtimes import PYTHON, Runtime
@@ -143,17 +142,10 @@ class _InDocker(Sandbox):
             self._entrypoint = asyncio.create_task(self.stream(argv, lambda *_: None, max_output=1))
             await asyncio.sleep(0)
         if spec.healthcheck:
-            await self._until_healthy(spec.healthcheck)
+            if problem := await self.until_healthy(spec.healthcheck):
+                raise InfraError(f"The container did not come up. {problem}")
         elif not idles or any(not (each.healthcheck or each.runs_once) for each in spec.services.values()):
             await asyncio.sleep(_SETTLING_SECONDS)
-
-    async def _until_healthy(self, check: Healthcheck) -> None:
-        deadline = time.monotonic() + check.patience
-        while (result := await self.run(check.argv, timeout=check.timeout)).returncode:
-            if time.monotonic() > deadline:
-                said = plain((result.stdout + result.stderr)[-2000:])
-                raise InfraError(f"The container was not healthy after {check.patience:g} s:\n{said}")
-            await asyncio.sleep(POLL_SECONDS)
 
     async def with_tests(self, files: Mapping[str, str | bytes], user: str | None = None) -> Sandbox:
         check_test_paths(files)

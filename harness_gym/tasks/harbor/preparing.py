@@ -3,7 +3,6 @@
 import asyncio
 import os
 import posixpath
-import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,8 +12,6 @@ from harness_gym.errors import InfraError, UsageError
 from harness_gym.sandbox import Result, Sandbox
 from harness_gym.sandbox.container import Healthcheck
 from harness_gym.tasks.harbor.folder import Folder, read_files
-
-_POLL_SECONDS = 0.2
 
 
 class NotReadyError(Exception):
@@ -62,13 +59,8 @@ async def upload(
 
 
 async def until_healthy(sandbox: Sandbox, check: Healthcheck | None) -> None:
-    if check is None:
-        return
-    deadline = time.monotonic() + check.patience
-    while (result := await sandbox.run(check.argv, timeout=check.timeout)).returncode:
-        if time.monotonic() > deadline:
-            raise NotReadyError(f"Its health check still failed after {check.patience:g} s:\n{tail(result)}")
-        await asyncio.sleep(_POLL_SECONDS)
+    if check and (problem := await sandbox.until_healthy(check)):
+        raise NotReadyError(problem)
 
 
 def tail(result: Result) -> str:
