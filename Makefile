@@ -9,7 +9,7 @@ demo: install
 install: .venv/.installed
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: install
 	$(BIN)/ruff check

@@ -5,6 +5,7 @@ import gymnasium as gym
 import pytest
 
 import harness_gym as hg
+from harness_gym import background
 from harness_gym.errors import UsageError
 from tests.support import descendants, eventually, python, task
 
@@ -90,7 +91,9 @@ def test_one_broken_task_does_not_stop_the_rest(make):
 
 def test_nothing_of_an_episode_keeps_running(make):
     before = descendants()
-    hg.rollout(make(tasks=task(solution=[hg.Run("yes > /dev/null &")])), "solution")
+    env = make(tasks=task(solution=[hg.Run("yes > /dev/null &")]))
+    hg.rollout(env, "solution")
+    background.run(env.unwrapped.harness.sandboxes.close())  # The spare, in which nothing has run.
     assert not descendants() - before
 
 

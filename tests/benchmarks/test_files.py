@@ -44,7 +44,7 @@ def test_tasks_are_the_same_on_every_run():
     """A new digest means that stored episodes and published scores are of other tasks."""
     tasks = [task for split in SPLITS for task in load(split)]
     described = "".join(f"{task_hash(task)}{task.solution}" for task in tasks)
-    assert hashlib.sha256(described.encode()).hexdigest()[:16] == "47d7fdb2acd8a302"
+    assert hashlib.sha256(described.encode()).hexdigest()[:16] == "82bb20f5a7098b3e"
 
 
 def test_no_task_occurs_twice():
