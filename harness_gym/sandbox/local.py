@@ -21,11 +21,12 @@ from harness_gym.sandbox import guest, layout, seccomp
 from harness_gym.sandbox.container import Container
 from harness_gym.sandbox.forking import close_in_forks
 from harness_gym.sandbox.link import Link, SandboxLostError
-from harness_gym.sandbox.runtimes import BUBBLEWRAP, MOUNTS, PYTHON, Runtime
+from harness_gym.sandbox.runtimes import BUBBLEWRAP, MOUNTS, NODE, PYTHON, Runtime
 from harness_gym.sandbox.sandbox import WORKDIR, Sandbox, check_limits, check_test_paths
 from harness_gym.sandbox.scratch import Scratch
 
 _GUEST = f"{MOUNTS}/guest.py"
+_NODE_RESERVES_MB = 12 << 10  # Its threads reserve memory that they never use, and RLIMIT_DATA counts that.
 _FORBIDDEN = re.compile("namespace|uid map|Operation not permitted|Permission denied")
 _ALLOW_NAMESPACES = """This system does not let you create the namespaces that a sandbox is made of.
   Ubuntu 23.10 and later:  sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
@@ -99,7 +100,7 @@ class _Bubblewrap(Sandbox):
             filter_fds = [_open_file(call_filter, ours_to_close)] if call_filter else []
             guest_arguments = {
                 "fd": guest_stream.fileno(),
-                "limits": self._limits(settings, own_uid=uid is not None),
+                "limits": self._limits(settings, own_uid=uid is not None, has_node=NODE in runtimes),
                 "uid": uid,
                 "writable": layout.writable(workdir),
             }
@@ -131,13 +132,13 @@ class _Bubblewrap(Sandbox):
                 start_new_session=True,  # Ctrl-C at the terminal is for us alone.
             )
 
-    def _limits(self, settings: LocalSandbox, own_uid: bool) -> dict[str, int]:
+    def _limits(self, settings: LocalSandbox, own_uid: bool, has_node: bool) -> dict[str, int]:
         limits = {"RLIMIT_CORE": 0}
         kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
         if own_uid or kernel >= (5, 14):  # Older kernels count the user's processes outside the sandbox too.
             limits["RLIMIT_NPROC"] = settings.processes
         if not self._scratch.cgroup:
-            limits["RLIMIT_DATA"] = settings.memory_mb << 20
+            limits["RLIMIT_DATA"] = (settings.memory_mb + _NODE_RESERVES_MB * has_node) << 20
         return limits
 
     async def connect(self) -> None:

@@ -8,6 +8,7 @@ import harness_gym as hg
 from harness_gym.envs.command import Command
 from harness_gym.envs.harnesses.openclaw import gateways
 from harness_gym.errors import UsageError
+from harness_gym.sandbox import scratch
 from tests.support import descendants, eventually, play, python, shell, task
 
 COPY = "cp name.txt hello.txt"
@@ -155,7 +156,8 @@ def test_stock_boots_one_at_a_time(make, openclaw, monkeypatch):
     assert boots[1] - boots[0] > (first_calls[0] - boots[0]) / 2
 
 
-def test_stock_compacts_after_an_overflow(make, openclaw):
+def test_stock_compacts_after_an_overflow_and_needs_no_cgroup(make, openclaw, monkeypatch):
+    monkeypatch.setattr(scratch, "memory_cgroups", lambda: None)  # As for most users who are not root.
     env = make("OpenClaw-v0", profile="stock", context_window=32_000)
     env.reset()
     for _ in range(6):
