@@ -123,6 +123,13 @@ def text_of(message: Message) -> str:
     return content or ""
 
 
+def common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    """How many token ids two sequences share at their start."""
+    size = min(len(a), len(b))
+    differences = np.flatnonzero(a[:size] != b[:size])
+    return int(differences[0]) if len(differences) else size
+
+
 def estimate_tokens(value: object) -> int:
     """About how many tokens messages or tools take, for when no tokenizer is at hand."""
     text = json.dumps(value, ensure_ascii=False)

@@ -1,10 +1,9 @@
 """The harness of Terminal-v0: its prompt, its two tools and its settings."""
 
 import functools
-import posixpath
-import shlex
 from typing import Any
 
+from harness_gym.envs.command import as_shell
 from harness_gym.envs.harness import Session
 from harness_gym.envs.loop import LoopHarness, tool
 from harness_gym.envs.terminal.screen import Screen
@@ -76,11 +75,7 @@ class TerminalHarness(LoopHarness):
             # As in every harness, it reads no input, and leaves the folder and variables as they were.
             gap = "\n" if "\n" in step.command or "#" in step.command else " "
             return call("bash", command=f"({gap}{step.command}{gap}) < /dev/null", timeout=_LONGEST_WAIT)
-        if isinstance(step, Read):
-            return call("bash", command=f"cat -- {shlex.quote(step.path)}")
-        folder = posixpath.dirname(step.path)
-        write = f"printf %s {shlex.quote(step.content)} > {shlex.quote(step.path)}"
-        return call("bash", command=f"mkdir -p -- {shlex.quote(folder)} && {write}" if folder else write)
+        return call("bash", command=as_shell(step))
 
     async def _use(self, terminal: Terminal, name: str, arguments: dict[str, Any]) -> str | None:
         seconds = arguments.get("timeout" if name == "bash" else "wait")

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from harness_gym import storage
 from harness_gym.episodes.episode import Call, Episode, Origin
 from harness_gym.episodes.sharing import SharedParts
 from harness_gym.errors import UsageError
-from harness_gym.messages import Reply, Tokens, Usage
+from harness_gym.messages import Reply, Tokens, Usage, common_length
 from harness_gym.verdict import Verdict
 
 VERSION = 1
@@ -117,7 +116,7 @@ def _encode_calls(calls: Sequence[Call], shared: SharedParts) -> Iterator[dict[s
         }
         if tokens is not None:
             prompt = np.asarray(tokens.prompt)
-            kept = _common_length(earlier, prompt)
+            kept = common_length(earlier, prompt)
             record["tokens"] = {
                 "kept": kept,
                 "added": prompt[kept:].tolist(),
@@ -148,8 +147,3 @@ def _decode_calls(records: list[dict[str, Any]], parts: list[Any]) -> Iterator[C
             reward=record["reward"],
             kind=record["kind"],
         )
-
-
-def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
-    length = min(len(first), len(second))
-    return int(np.argmin(np.append(first[:length] == second[:length], False)))

@@ -4,16 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 from torch import Tensor
 
+from harness_gym.messages import common_length
 from harness_gym.policy.model import Ids
-
-
-def common_length(a: Ids, b: Ids) -> int:
-    size = min(len(a), len(b))
-    differences = np.flatnonzero(a[:size] != b[:size])
-    return int(differences[0]) if len(differences) else size
 
 
 @dataclass(eq=False)

@@ -33,6 +33,11 @@ class Result:
     stderr: str
 
 
+def tail(result: Result) -> str:
+    """The end of a command's output, for an error message."""
+    return plain((result.stdout + result.stderr)[-2000:]).strip()
+
+
 @dataclass(frozen=True)
 class Stat:
     mode: int
@@ -117,8 +122,7 @@ class Sandbox(ABC):
         deadline = time.monotonic() + check.patience
         while (result := await self.run(check.argv, timeout=check.timeout)).returncode:
             if time.monotonic() > deadline:
-                said = plain((result.stdout + result.stderr)[-2000:]).strip()
-                return f"Its health check still failed after {check.patience:g} s:\n{said}"
+                return f"Its health check still failed after {check.patience:g} s:\n{tail(result)}"
             await asyncio.sleep(POLL_SECONDS)
         return None
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness_gym.messages import Tokens
+from harness_gym.messages import Tokens, common_length
 from harness_gym.policy.attention import Block
 from harness_gym.policy.model import Ids
-from harness_gym.policy.prefix_cache import common_length
 
 
 @dataclass(frozen=True)

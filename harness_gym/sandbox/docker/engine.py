@@ -38,7 +38,7 @@ class Engine:
             ) from None
         if info["OSType"] != "linux":
             raise SetupError("The Docker engine runs Windows containers. Switch it to Linux containers.")
-        self.id, self.cpus, self.machine = str(info["ID"]), int(info["NCPU"]), str(info["Architecture"])
+        self.cpus, self.machine = int(info["NCPU"]), str(info["Architecture"])
         self.images_with_glibc: set[str] = set()
         self._made: dict[Hashable, Future[Any]] = {}
         self._lock = threading.Lock()

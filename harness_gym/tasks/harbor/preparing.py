@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from harness_gym import background
-from harness_gym.console import plain
 from harness_gym.errors import InfraError, UsageError
-from harness_gym.sandbox import Result, Sandbox
+from harness_gym.sandbox import Sandbox
 from harness_gym.sandbox.container import Healthcheck
 from harness_gym.tasks.harbor.folder import Folder, read_files
 
@@ -61,7 +60,3 @@ async def upload(
 async def until_healthy(sandbox: Sandbox, check: Healthcheck | None) -> None:
     if check and (problem := await sandbox.until_healthy(check)):
         raise NotReadyError(problem)
-
-
-def tail(result: Result) -> str:
-    return plain((result.stdout + result.stderr)[-2000:]).strip()

@@ -6,9 +6,10 @@ import posixpath
 from harness_gym import background
 from harness_gym.errors import InfraError
 from harness_gym.sandbox import Sandbox
+from harness_gym.sandbox.sandbox import tail
 from harness_gym.tasks.grading import Report
 from harness_gym.tasks.harbor.plan import Plan, Stage
-from harness_gym.tasks.harbor.preparing import NotReadyError, tail, until_healthy, upload
+from harness_gym.tasks.harbor.preparing import NotReadyError, until_healthy, upload
 from harness_gym.tasks.harbor.rewards import Marks
 from harness_gym.tasks.harbor.verifier import run_tests
 
