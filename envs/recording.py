@@ -1,5 +1,6 @@
 """Keeping an episode while it is played."""
 
+import json
 import time
 from dataclasses import replace
 from typing import Any, SupportsFloat
@@ -51,9 +52,24 @@ def origin_of(env: gym.Env[Any, Any], task: Task, policy: object) -> Origin:
     )
 
 
+def metadata_of(task: Task) -> dict[str, Any]:
+    """As it will be once it is stored. What JSON cannot hold becomes text."""
+
+    def simplified(value: Any) -> object:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    def stored(value: object) -> Any:
+        try:
+            return json.loads(json.dumps(value, default=simplified), parse_constant=lambda _: None)
+        except (TypeError, ValueError):  # A key that is no text, or a circle.
+            return str(value)
+
+    return {str(key): stored(value) for key, value in task.metadata.items()}
+
+
 class Recording:
-    def __init__(self, env: gym.Env[Any, Any], task: Task, policy: object) -> None:
-        self._core, self._task = core_of(env, "Recording"), task
+    def __init__(self, env: gym.Env[Any, Any], task: Task, policy: object, seed: int | None) -> None:
+        self._core, self._task, self._seed = core_of(env, "Recording"), task, seed
         if not (isinstance(env.observation_space, ObservationSpace) and env.action_space == ActionSpace()):
             raise UsageError(
                 "An episode is made of messages and replies, so leave out the wrappers that give standard "
@@ -91,4 +107,6 @@ class Recording:
             logs=self._core.logs,
             task_tools=self._core.task_tools,
             seconds=time.monotonic() - self._started,
+            metadata=metadata_of(self._task),
+            seed=self._seed,
         )

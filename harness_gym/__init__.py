@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from harness_gym.envs.harnesses.custom import register_harness
     from harness_gym.episodes import Episode, load_episodes, save_atif, save_chat
     from harness_gym.errors import HarnessGymError, InfraError
-    from harness_gym.evaluation import Report, evaluate
+    from harness_gym.evaluation import Report, episode_rows, evaluate, step_rows
     from harness_gym.messages import Reply, Tokens, Usage, call
     from harness_gym.policy import ChatFormat, load_policy
     from harness_gym.pool import Pool
@@ -58,6 +58,7 @@ __all__ = [
     "Write",
     "call",
     "check_sandbox",
+    "episode_rows",
     "evaluate",
     "fork",
     "from_failures",
@@ -69,6 +70,7 @@ __all__ = [
     "rollout",
     "save_atif",
     "save_chat",
+    "step_rows",
     "train",
     "wrappers",
 ]
@@ -77,7 +79,7 @@ _NAMES_BY_MODULE = {
     "envs.harnesses.custom": ["register_harness"],
     "episodes": ["Episode", "load_episodes", "save_atif", "save_chat"],
     "errors": ["HarnessGymError", "InfraError"],
-    "evaluation": ["Report", "evaluate"],
+    "evaluation": ["Report", "episode_rows", "evaluate", "step_rows"],
     "messages": ["Reply", "Tokens", "Usage", "call"],
     "policy": ["ChatFormat", "load_policy"],
     "pool": ["Pool"],

@@ -103,12 +103,14 @@ class Reply:
             history or ends the episode as `context_limit`.
         usage: The counts of tokens, if the policy knows them.
         tokens: The token ids, if a local policy sampled the reply.
+        model: The name of the policy that gave it. `RecordEpisodes` reads it.
     """
 
     message: Message
     finish_reason: FinishReason = "stop"
     usage: Usage | None = None
     tokens: Tokens | None = None
+    model: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Episode files from a loop of your own."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from harness_gym.envs.recording import Recording
-from harness_gym.episodes import make_folder, save_as_next_sample
+from harness_gym.episodes import Episode, make_folder, save_as_next_sample
 from harness_gym.messages import Action, Observation, to_reply
 from harness_gym.spaces import ActionSpace, ObservationSpace
 from harness_gym.wrappers.base import Env, Stepped, Wrapper, check_space
@@ -16,10 +17,11 @@ class RecordEpisodes(Wrapper):
     Args:
         out: The folder. An episode is saved as the next free sample of its task, so envs and processes may
             share one.
-        policy: The name to record for the policy, or a policy that has a `name` and a `version`.
+        policy: The name to record for the policy, or a policy that has a `name` and a `version`. By default
+            both are read from the replies, as those of `hg.load_policy` have them.
     """
 
-    def __init__(self, env: Env, out: str | os.PathLike[str], *, policy: object = "unknown") -> None:
+    def __init__(self, env: Env, out: str | os.PathLike[str], *, policy: object = None) -> None:
         super().__init__(env, out=out, policy=policy)
         check_space(self, env.observation_space, ObservationSpace)
         check_space(self, env.action_space, ActionSpace)
@@ -29,7 +31,9 @@ class RecordEpisodes(Wrapper):
     def reset(self, **arguments: Any) -> tuple[Observation, dict[str, Any]]:
         self._recording = None
         observation, info = self.env.reset(**arguments)
-        self._recording = Recording(self.env, self._core.task, self._policy)
+        self._recording = Recording(
+            self.env, self._core.task, self._policy or "unknown", arguments.get("seed")
+        )
         self._recording.asked(observation, info)
         return observation, info
 
@@ -57,4 +61,14 @@ class RecordEpisodes(Wrapper):
 
     def _save(self, recording: Recording, info: dict[str, Any]) -> None:
         self._recording = None
-        save_as_next_sample(recording.episode(info, sample=0), self._folder)
+        save_as_next_sample(self._signed(recording.episode(info, sample=0)), self._folder)
+
+    def _signed(self, episode: Episode) -> Episode:
+        origin, replies = episode.origin, [call.reply for call in episode.calls]
+        if self._policy is None:
+            origin = replace(origin, policy=next((r.model for r in replies if r.model), origin.policy))
+        if origin.policy_version is None:
+            origin = replace(
+                origin, policy_version=next((r.tokens.version for r in replies if r.tokens), None)
+            )
+        return replace(episode, origin=origin)

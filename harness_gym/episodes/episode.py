@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Literal
 
 from harness_gym.episodes.call import Call
+from harness_gym.episodes.chances import Chances
 from harness_gym.episodes.conversation import conversation_of
 from harness_gym.transcript import transcript
 from harness_gym.verdict import Outcome, Verdict
@@ -37,6 +40,46 @@ class Origin:
     policy_version: int | None = None
     tool_kinds: Mapping[str, str] = field(default_factory=dict, compare=False)
 
+    @property
+    def model(self) -> str:
+        """The policy's name, with its version if it has one."""
+        return self.policy if self.policy_version is None else f"{self.policy} v{self.policy_version}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """An episode's place in a run of PPO or GRPO.
+
+    Attributes:
+        stage: The trainer's name, such as "GRPO".
+        batch: The number of its batch, from 1. A validation has that of the batch before it, or 0.
+        purpose: "update", or "validation".
+        played: How many episodes the batch or the validation had. Past the disk's budget, fewer are kept.
+        advantages: For each call, the mean advantage of its tokens, or None if it had none. It is empty for
+            an episode that the policy's update did not get, such as an invalid one.
+    """
+
+    stage: str
+    batch: int
+    purpose: Literal["update", "validation"] = "update"
+    played: int
+    advantages: tuple[float | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Where an episode left another one, whose earlier replies were replayed.
+
+    Attributes:
+        step: How many calls were replayed. They have no tokens, so they are not trained on again.
+        sample: The other episode's `sample`.
+        batch: The other episode's batch, if that is an earlier one.
+    """
+
+    step: int
+    sample: int
+    batch: int | None = None
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Episode:
@@ -57,6 +100,11 @@ class Episode:
         retries: How many invalid tries came before this one.
         task_tools: The names of the task's own tools, each with the first 200 characters of its errors. Most
             harnesses do not mark such errors in the conversation.
+        metadata: The task's `metadata`, as JSON values.
+        seed: The seed of its `reset`, if that had one.
+        training: Its place in a run, if a trainer kept it.
+        branch: Where it left another episode, if it is one of GRPO's branches.
+        chances: What `hg.find_mistake` found.
     """
 
     task_id: str
@@ -70,6 +118,11 @@ class Episode:
     seconds: float = 0.0
     retries: int = 0
     task_tools: Mapping[str, list[str]] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+    training: Training | None = None
+    branch: Branch | None = None
+    chances: Chances | None = None
 
     @property
     def valid(self) -> bool:
@@ -80,6 +133,12 @@ class Episode:
     def reward(self) -> float:
         """The sum of the calls' rewards. An imported trial without calls has 1 for a success, and else 0."""
         return sum(call.reward for call in self.calls) if self.calls else float(self.verdict.success)
+
+    @property
+    def advantage(self) -> float | None:
+        """The mean of its calls' advantages, if a trainer kept it and learned from it."""
+        known = [each for each in self.training.advantages if each is not None] if self.training else []
+        return fmean(known) if known else None
 
     def render(self) -> str:
         """The conversation and the result, as plain text."""

@@ -8,32 +8,31 @@ import logging
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pydantic
 
 from harness_gym import storage
 from harness_gym.console import plain
 from harness_gym.episodes.atif.importer import UNWRITTEN, from_atif
 from harness_gym.episodes.atif.trial import RESULT, TRAJECTORY, missing_trajectories, trial_of
-from harness_gym.episodes.call import Call
 from harness_gym.episodes.episode import Episode
 from harness_gym.episodes.paths import ATIF_SUFFIX, episode_stem, make_folder
 from harness_gym.episodes.schema import Body, digest_of, episode_from, fields_of
-from harness_gym.episodes.shared_parts import SharedParts
+from harness_gym.episodes.stored_calls import CallWriter, read_calls
 from harness_gym.errors import UsageError, problems
-from harness_gym.messages import Reply, Tokens, Usage, common_length
 
-VERSION = 3
+VERSION = 4
 SUFFIX = ".episode.json.gz"
 MAX_BYTES = 512 << 20
 OUTDATED = ".outdated"
 """The folder, beside episodes, of those that were made before an edit."""
 
+_CHUNK = 1 << 16
 _UNPACKED = SUFFIX.removesuffix(".gz")
 _MISSHAPEN = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
@@ -99,12 +98,12 @@ def episode_path(folder: Path, task_id: str, sample: int) -> Path:
 
 
 def save_episode(episode: Episode, folder: str | os.PathLike[str]) -> Path:
-    shared = SharedParts()
+    writer = CallWriter()
     record = {
         **storage.header("episode", VERSION),
         **fields_of(episode),
-        "calls": list(_encode_calls(episode.calls, shared)),
-        "parts": shared.parts,
+        "calls": [writer.record(call) for call in episode.calls],
+        "parts": writer.parts,
     }
     path = episode_path(make_folder(folder), episode.task_id, episode.sample)
     storage.write_atomically(path, gzip.compress(json.dumps(record, default=int).encode(), compresslevel=6))
@@ -138,7 +137,7 @@ def _read_episode(path: Path, stand_in: Any = None) -> Episode:
             return from_atif(record, path, _read_json)
         _check_header(record, path)
         Body.model_validate(record)
-        return episode_from(record, _decode_calls(record["calls"], record["parts"]))
+        return episode_from(record, read_calls(record["calls"], record["parts"]))
     except UsageError:
         raise
     except pydantic.ValidationError as invalid:
@@ -167,67 +166,11 @@ def _read_json(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            data = stream.read(MAX_BYTES + 1)
+            # One read would reserve all that it asks for.
+            chunks = iter(partial(stream.read, _CHUNK), b"")
+            data = b"".join(itertools.islice(chunks, MAX_BYTES // _CHUNK + 1))
         if len(data) <= MAX_BYTES:
             return json.loads(data)
     except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
         raise _damaged(path, f"{type(error).__name__}: {error}") from error
     raise DamagedEpisodeError(f"{path} holds more than {MAX_BYTES >> 20} MiB, the limit for one episode.")
-
-
-def _encode_calls(calls: Sequence[Call], shared: SharedParts) -> Iterator[dict[str, Any]]:
-    earlier = np.empty(0, np.int32)
-    for call in calls:
-        reply, tokens = call.reply, call.reply.tokens
-        record: dict[str, Any] = {
-            "messages": [shared.index(message) for message in call.observation["messages"]],
-            "tools": shared.index(call.observation["tools"]),
-            "reply": shared.index(reply.message),
-            "finish_reason": reply.finish_reason,
-            "usage": reply.usage and asdict(reply.usage),
-            "reward": call.reward,
-            "kind": call.kind,
-            "user_message": call.user_message,
-            "tokens": None,
-        }
-        if tokens is not None:
-            prompt = np.asarray(tokens.prompt)
-            kept = common_length(earlier, prompt)
-            record["tokens"] = {
-                "kept": kept,
-                "added": prompt[kept:].tolist(),
-                "sampled": np.asarray(tokens.sampled).tolist(),
-                "logprobs": np.asarray(tokens.logprobs).tolist(),
-                "temperature": float(tokens.temperature),
-                "version": tokens.version,
-            }
-            earlier = np.concatenate([prompt, tokens.sampled])
-        yield record
-
-
-def _decode_calls(records: list[dict[str, Any]], parts: list[Any]) -> Iterator[Call]:
-    earlier = np.empty(0, np.int32)
-    messages: dict[int, Any] = {i: part for i, part in enumerate(parts) if isinstance(part, dict)}
-    tools = {i: part for i, part in enumerate(parts) if isinstance(part, list)}
-    for record in records:
-        tokens = None
-        if stored := record["tokens"]:
-            tokens = Tokens(
-                prompt=np.concatenate([earlier[: stored["kept"]], np.array(stored["added"], np.int32)]),
-                sampled=np.array(stored["sampled"], np.int32),
-                logprobs=np.array(stored["logprobs"], np.float32),
-                temperature=stored["temperature"],
-                version=stored.get("version"),
-            )
-            earlier = np.concatenate([tokens.prompt, tokens.sampled])
-        usage = record["usage"] and Usage(**record["usage"])
-        yield Call(
-            observation={
-                "messages": [messages[i] for i in record["messages"]],
-                "tools": tools[record["tools"]],
-            },
-            reply=Reply(messages[record["reply"]], record["finish_reason"], usage, tokens),
-            reward=record["reward"],
-            kind=record["kind"],
-            user_message=record.get("user_message"),
-        )

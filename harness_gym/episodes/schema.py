@@ -9,7 +9,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from harness_gym.episodes.call import Call
-from harness_gym.episodes.episode import Episode, Origin
+from harness_gym.episodes.chances import Chances
+from harness_gym.episodes.episode import Branch, Episode, Origin, Training
 from harness_gym.messages import CallKind, FinishReason
 from harness_gym.verdict import Outcome, stored_verdict
 
@@ -48,6 +49,17 @@ class _Fields(_Strict):
     task_tools: dict[str, list[str]] = {}
     verdict: _Verdict
     origin: _Origin
+
+
+class _Extras(BaseModel):
+    """They are written only if an episode has them."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+    metadata: dict[str, Any] = {}
+    seed: int | None = None
+    training: Training | None = None
+    branch: Branch | None = None
+    chances: Chances | None = None
 
 
 class _Part(_Strict):
@@ -105,16 +117,21 @@ class Body(_Strict):
 
 
 def fields_of(episode: Episode) -> dict[str, Any]:
+    extras = _Extras(**{name: getattr(episode, name) for name in _Extras.model_fields})
+    return _own_fields(episode) | extras.model_dump(exclude_defaults=True)
+
+
+def _own_fields(episode: Episode) -> dict[str, Any]:
     fields = {name: getattr(episode, name) for name in _Fields.model_fields}
     return fields | {"verdict": asdict(episode.verdict), "origin": asdict(episode.origin)}
 
 
 def digest_of(episode: Episode) -> str:
     """Equal for an episode and its export, and not for two models' tries at one task."""
-    return hashlib.sha256(json.dumps(fields_of(episode), default=int).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(_own_fields(episode), default=int).encode()).hexdigest()[:12]
 
 
 def episode_from(record: Mapping[str, Any], calls: Iterable[Call]) -> Episode:
     fields = {name: record[name] for name in _Fields.model_validate(record).model_fields_set}
     fields |= {"verdict": stored_verdict(**record["verdict"]), "origin": Origin(**record["origin"])}
-    return Episode(**fields, calls=tuple(calls))
+    return Episode(**fields, **dict(_Extras.model_validate(record)), calls=tuple(calls))

@@ -78,7 +78,7 @@ class LocalPolicy:
         if tokens is None:
             return to_reply(CONTEXT_OVERFLOW)
         reply = self.model.format.decode_after(prompt.tolist(), tokens.sampled.tolist(), observation)
-        return replace(reply, usage=Usage(len(prompt), len(tokens.sampled)), tokens=tokens)
+        return replace(reply, usage=Usage(len(prompt), len(tokens.sampled)), tokens=tokens, model=self.name)
 
     def logprobs(self, episodes: Sequence[Episode]) -> list[NDArray[np.float32]]:
         """How likely this model finds each token that was sampled in the episodes.

@@ -78,7 +78,7 @@ class Player:
         self.core.abandon()  # Its last call may have been a reset.
 
     def _try(self, job: Job) -> Episode:
-        recording = Recording(self.env, job.task, self.policy)
+        recording = Recording(self.env, job.task, self.policy, job.reset_seed)
         try:
             info = self._play(job, recording)
         except InfraError as error:

@@ -11,8 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from harness_gym.console import plain
-from harness_gym.envs.recording import shaping_wrappers
-from harness_gym.episodes import DamagedEpisodeError, Episode, Origin, episode_path, read_episode
+from harness_gym.envs.recording import metadata_of, shaping_wrappers
+from harness_gym.episodes import (
+    DamagedEpisodeError,
+    Episode,
+    Origin,
+    episode_path,
+    read_episode,
+    save_episode,
+)
 from harness_gym.episodes.files import OUTDATED, episode_files, read_each
 from harness_gym.errors import UsageError
 from harness_gym.rollouts.digests import Digester
@@ -82,7 +89,7 @@ class Reuse:
                 outdated.append((path, then, changes))
             elif job in wanted:
                 unchecked += not then.digests
-                yield job, episode
+                yield job, self._relabelled(episode, job.task)
         _set_aside(outdated)
         yield from self._brought_back(jobs)
         if unchecked:
@@ -106,8 +113,14 @@ class Reuse:
             for origin in () if path.exists() else self._origins(job.task):
                 if episode := _read(aside := _aside(path, origin)):
                     aside.replace(path)
-                    yield job, episode
+                    yield job, self._relabelled(episode, job.task)
                     break
+
+    def _relabelled(self, episode: Episode, task: Task) -> Episode:
+        """New metadata changes nothing that was played, but reports sort by it."""
+        if episode.metadata != (metadata := metadata_of(task)):
+            save_episode(episode := replace(episode, metadata=metadata), self._folder)
+        return episode
 
     def _origins(self, task: Task) -> list[Origin]:
         return [self._stamped(player.origin(task), task.id, player) for player in self._unlike_players]

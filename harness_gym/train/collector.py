@@ -1,13 +1,14 @@
 """Playing a trainer's batches, by all processes: each in its turn, or on and on while the trainer learns."""
 
+import itertools
 import math
 import reprlib
 import zlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
+from dataclasses import replace
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,6 +94,7 @@ class Collector:
                     (left := episodes - played - len(self._groups) * self._samples) > 0
                 ):
                     self._sizes.append(self._start(math.ceil(min(settings.batch_size, left) / self._samples)))
+                self._numbers = defaultdict[str, Iterator[int]](itertools.count)
                 batch = self._refilled(self._take())
                 played += len(batch.played)
                 yield batch
@@ -181,7 +183,7 @@ class Collector:
         else:
             played = iter(play_together(self._pool, self._published, plan, title=f"{self._name} episodes"))
             for group in groups:
-                group.episodes = list(islice(played, self._samples))
+                group.episodes = list(itertools.islice(played, self._samples))
         return len(groups)
 
     def _submit(self, groups: Sequence[Group], plan: Plan, policy: LocalPolicy, urgent: bool = False) -> None:
@@ -195,7 +197,7 @@ class Collector:
         }
         futures = iter(self._stream.submit([job for each in own.values() for job in each], policy, urgent))
         for group in own:
-            group.playing = list(islice(futures, size))
+            group.playing = list(itertools.islice(futures, size))
 
     def _count_update(self) -> None:
         """Call it once the update is published: a group that begins later samples only from its weights."""
@@ -215,6 +217,9 @@ class Collector:
                     advance(_receive(self._groups))
         self._sizes.popleft()
         self._groups = [group for group in self._groups if group not in batch]
+        for group in batch:  # A refill, or a group that was chosen later, may bring a task again.
+            numbers = self._numbers[group.task.id]
+            group.episodes = [replace(episode, sample=next(numbers)) for episode in group.episodes]
         for episode in _episodes_of(batch):
             if episode.valid:
                 self._successes[episode.task_id].append(episode.verdict.success)

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from harness_gym.episodes.episode import Episode
 from harness_gym.train.groups import by_task, group_relative
-from harness_gym.train.learner import by_token
 from harness_gym.train.losses import POLICY_LOSSES
 from harness_gym.train.metrics import Metrics
 from harness_gym.train.on_policy import OnPolicyTrainer
@@ -36,7 +35,7 @@ class GRPO(OnPolicyTrainer[GRPOSettings]):
 
     def _update(self, episodes: Sequence[Episode]) -> Metrics:
         settings = self._settings
-        advantages = by_token("advantages", self._advantages(episodes), episodes)
+        advantages = self._advantages_of(episodes)
         tied = fmean(len({each.reward for each in group}) == 1 for group in by_task(episodes).values())
 
         # Without an advantage, a task's episodes give a bundled loss no gradient, so they need no pass.

@@ -20,11 +20,12 @@ from harness_gym.errors import HarnessGymError, UsageError, whole_number
 from harness_gym.policy.local import LocalPolicy, count_tokens
 from harness_gym.rollouts.reuse import tasks_digest
 from harness_gym.tasks import TaskSource, load_tasks
+from harness_gym.train.archive import Archive
 from harness_gym.train.checkpoints import Checkpoints, running_in
 from harness_gym.train.collector import Batch, Collector
 from harness_gym.train.curricula import CURRICULA
 from harness_gym.train.groups import valid_ones
-from harness_gym.train.learner import Learner, note_origins
+from harness_gym.train.learner import Learner, by_token, note_origins
 from harness_gym.train.losses import OPTIONS, POLICY_LOSSES, objective, options_of
 from harness_gym.train.metrics import (
     Metrics,
@@ -83,6 +84,9 @@ class OnPolicyTrainer(ABC, Generic[S]):
         self._at_start: Metrics = {"episodes": 0}
         self._updates = self._unsaved = 0
         self._checkpoints = Checkpoints(out, self._name.lower(), policy, self.learner.trainable)
+        self.archive = Archive(self._checkpoints.folder, self._name, checked.episodes_mb)
+        self._by_call: dict[int, list[float | None]] = {}
+        """The advantages of the latest update, by `id(episode)`."""
         self._start()
 
     @classmethod
@@ -115,12 +119,15 @@ class OnPolicyTrainer(ABC, Generic[S]):
             batches = self._collector.batches(self._collected, self._played, episodes)
             waiting_since = time.monotonic()
             for batch in at_end.enter_context(closing(batches)):
-                metrics = self._learn_from(batch, waiting_since, symptoms)
-                number = len(self._history) + 1
+                number, self._by_call = len(self._history) + 1, {}
+                try:
+                    metrics = self._learn_from(batch, waiting_since, symptoms)
+                finally:  # The episodes may show why an update has failed.
+                    self.archive.keep(number, batch.played, self._by_call)
                 if self._validation and (
                     number % settings.validate_every == 0 or metrics["episodes"] >= episodes
                 ):
-                    metrics |= self._validate()
+                    metrics |= self._validate(number)
                 self._history.append(metrics)
                 self._collected = batch.state
                 self._unsaved += 1
@@ -165,6 +172,11 @@ class OnPolicyTrainer(ABC, Generic[S]):
     @abstractmethod
     def _update(self, episodes: Sequence[Episode]) -> Metrics:
         """Of valid episodes that have sampled tokens."""
+
+    def _advantages_of(self, episodes: Sequence[Episode], **inputs: Any) -> list[Tensor]:
+        advantages = by_token("advantages", self._advantages(episodes, **inputs), episodes)
+        self._by_call = {id(e): _by_call(e, each) for e, each in zip(episodes, advantages, strict=True)}
+        return advantages
 
     def _minibatches(self, episodes: Sequence[Episode]) -> list[list[int]]:
         """Even parts of each epoch. A task's episodes stay together, as they share a prompt."""
@@ -269,14 +281,15 @@ class OnPolicyTrainer(ABC, Generic[S]):
         timed = {"play_seconds": started - waiting_since, "update_seconds": time.monotonic() - started}
         return metrics | updated | timed
 
-    def _validate(self) -> Metrics:
+    def _validate(self, batches: int) -> Metrics:
         episodes = self._collector.validate(self._validation)
+        self.archive.keep(batches, episodes, {}, "validation")
         valid = valid_ones(episodes)
         scores = {**describe(valid), "invalid": len(episodes) - len(valid)}
         return {f"validation_{name}": scores[name] for name in ("success", "reward", "invalid")}
 
     def _validate_start(self, episodes: int) -> None:
-        self._at_start |= self._validate()
+        self._at_start |= self._validate(0)
         self._validated_on = self._validation_digest
         self._show(self._at_start, episodes)
         self._checkpoints.save_start_as_best(self._whole_state())
@@ -286,12 +299,13 @@ class OnPolicyTrainer(ABC, Generic[S]):
         console.print(
             "The validation tasks have changed, so the best model and the latest are validated anew."
         )
-        best, scores = self._best(), {len(self._history): self._validate()}
+        best, scores = self._best(), {len(self._history): self._validate(len(self._history))}
         record = None if best is None or best in scores else self._checkpoints.load("best")
         if record and (latest := self._checkpoints.load()):
             self._take_up_weights(record)
             try:
-                scores[len(record["state"]["history"])] = self._validate()
+                batches = len(record["state"]["history"])
+                scores[batches] = self._validate(batches)
             finally:
                 self._take_up_weights(latest)
         self._at_start, *self._history = (
@@ -348,6 +362,11 @@ class OnPolicyTrainer(ABC, Generic[S]):
 
 def standardized(numbers: Tensor) -> Tensor:
     return (numbers - numbers.mean()) / (numbers.std(correction=0) + 1e-8)
+
+
+def _by_call(episode: Episode, by_token: Tensor) -> list[float | None]:
+    lengths = [len(call.reply.tokens.sampled) if call.reply.tokens else 0 for call in episode.calls]
+    return [part.double().mean().item() if len(part) else None for part in by_token.split(lengths)]
 
 
 def _allowed_gap(policy: LocalPolicy, episodes: Sequence[Episode]) -> float:

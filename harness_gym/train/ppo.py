@@ -23,7 +23,7 @@ from harness_gym.policy.model.model import Model
 from harness_gym.policy.sampling.sampler import Sampler
 from harness_gym.policy.scoring.scorer import Scored
 from harness_gym.train.checkpoints import read_checkpoint
-from harness_gym.train.learner import Learner, by_token
+from harness_gym.train.learner import Learner
 from harness_gym.train.metrics import Metrics, averaged
 from harness_gym.train.on_policy import OnPolicyTrainer, standardized
 from harness_gym.train.settings import PPOSettings
@@ -106,8 +106,7 @@ class PPO(OnPolicyTrainer[PPOSettings]):
         if trains_policy:
             offered = {"values": values, "gamma": settings.gamma, "gae_lambda": settings.gae_lambda}
             wanted = offered.keys() & inspect.signature(self._advantages).parameters
-            given = self._advantages(episodes, **{name: offered[name] for name in wanted})
-            advantages = by_token("advantages", given, episodes)
+            advantages = self._advantages_of(episodes, **{name: offered[name] for name in wanted})
             metrics = self._improve_policy(episodes, advantages, old_logprobs, critic.read, critic.step)
         else:
             metrics = critic.warm_up(self._minibatches(episodes))

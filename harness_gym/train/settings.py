@@ -28,6 +28,9 @@ Count = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Megabytes = Annotated[float, Field(ge=0)]
+
+EPISODES_MB = 1000
 
 
 def _path_as_text(value: object) -> object:
@@ -196,6 +199,8 @@ class OnPolicySettings(TrainerSettings):
             within this many updates of its start.
         validate_every: Batches between validations.
         checkpoint_every: Batches between checkpoints. A best batch and the last one are always saved.
+        episodes_mb: How many megabytes of episodes are kept in `out`. Past that, a fair sample of every batch
+            is. With 0, none are written.
         curriculum: How tasks are chosen: "round_robin", "recent_success", or the import path of a function.
         loss: "clipped", "cispo", "gspo", or the import path of a function.
         loss_needs: Costly inputs that your own loss reads: "entropy", "reference_logprobs" or a list of both.
@@ -214,6 +219,7 @@ class OnPolicySettings(TrainerSettings):
     max_staleness: Annotated[int, Field(ge=0)] = 0
     validate_every: Count = 10
     checkpoint_every: Count = 1
+    episodes_mb: Megabytes = EPISODES_MB
     curriculum: Function = "round_robin"
     loss: Function = "clipped"
     loss_needs: Annotated[list[Literal["entropy", "reference_logprobs"]], BeforeValidator(_as_list)] = Field(

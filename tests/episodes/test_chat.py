@@ -47,4 +47,4 @@ def test_a_reply_that_is_sent_back_in_another_spelling_shares_its_line(tmp_path)
     later = [ask, echo, {"role": "tool", "content": "ok", "tool_call_id": "c"}]
     calls = [Call({"messages": m, "tools": TOOLS}, hg.Reply(r)) for m, r in (([ask], first), (later, said))]
     line = json.loads(hg.save_chat(episode(calls), tmp_path / "chat.jsonl").read_bytes())
-    assert line == {"messages": [*later, said], "tools": TOOLS}
+    assert line == {"messages": [*later, said], "tools": TOOLS, "task_id": "t", "reward": 0, "model": "p"}

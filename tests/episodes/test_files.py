@@ -1,13 +1,16 @@
 import dataclasses
 import gzip
+import itertools
 import json
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import harness_gym as hg
-from harness_gym.episodes import Call, Origin, files, save_episode
+from harness_gym.episodes import Branch, Call, Origin, SharedParts, Training, files, save_episode
+from harness_gym.episodes.chances import Chance, Chances
 from harness_gym.errors import UsageError
 
 
@@ -45,9 +48,54 @@ def test_an_episode_comes_back_whole(seed, tmp_path):
     assert hg.load_episodes(tmp_path) == [episode]
 
 
-def test_a_file_grows_with_the_steps_and_not_with_their_square(tmp_path):
-    short, long = (save_episode(random_episode(n, n, rewrite=0), tmp_path).stat().st_size for n in (30, 120))
-    assert long < 5 * short
+def interleaved(*episodes):
+    calls = itertools.chain(*zip(*(episode.calls for episode in episodes), strict=True))
+    return dataclasses.replace(episodes[0], calls=tuple(calls))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_file_grows_with_the_steps_and_not_with_their_square(threads, tmp_path):
+    sizes = []
+    for steps in 60, 300:
+        episode = interleaved(*(random_episode(seed, steps, rewrite=0) for seed in range(threads)))
+        sizes.append(len(gzip.decompress(save_episode(episode, tmp_path).read_bytes())))
+    assert sizes[1] < 5.5 * sizes[0]
+    assert hg.load_episodes(tmp_path) == [episode]
+
+
+def test_each_message_is_encoded_once_while_it_is_recorded_and_saved(tmp_path, monkeypatch):
+    episode, encoded, index = random_episode(0, 200, rewrite=0), [], SharedParts.index
+    monkeypatch.setattr(SharedParts, "index", lambda self, part: encoded.append(part) or index(self, part))
+    shared = SharedParts()
+    for call in episode.calls:
+        assert shared.copy(json.loads(json.dumps(call.observation))) == call.observation
+    save_episode(episode, tmp_path)
+    assert len(encoded) < 10 * len(episode.calls)
+
+
+def test_reading_asks_for_no_more_memory_than_the_files_need(tmp_path):
+    for seed in range(3):
+        save_episode(random_episode(seed), tmp_path)
+    tracemalloc.start()
+    try:
+        assert len(hg.load_episodes(tmp_path)) == 3
+        assert tracemalloc.get_traced_memory()[1] < 2**21
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("save", [save_episode, hg.save_atif])
+def test_its_place_in_a_run_and_its_chances_come_back(save, tmp_path):
+    extras = {
+        "metadata": {"family": "é\ud83d", "levels": [1, {"a": None}]},
+        "seed": 0,
+        "training": Training(stage="GRPO", batch=3, played=32, advantages=(None, -0.5, 1.5)),
+        "branch": Branch(1, 4),
+        "chances": Chances("p v2", (Chance(4, 3, 0.7, 0.3, 0.9),) * 3, None, 0.5),
+    }
+    [back] = hg.load_episodes(save(dataclasses.replace(random_episode(0, 3), **extras), tmp_path))
+    assert {name: getattr(back, name) for name in extras} == extras
+    assert back.advantage == 0.5
 
 
 def test_ids_that_look_alike_get_files_of_their_own(tmp_path):
@@ -81,7 +129,7 @@ def test_unpacked_files_in_a_folder_count_once(tmp_path):
         (lambda data: gzip.decompress(data).replace(b'{"a": true, "b": false}', b"null"), "Cannot read"),
         (lambda data: gzip.decompress(data).replace(b'"sampled": [', b'"sampled": [9999999999,'), "Cannot"),
         (lambda data: b"{}", "not a harness-gym episode"),
-        (lambda data: gzip.decompress(data).replace(b'"version": 3', b'"version": 4'), "Upgrade harness-gym"),
+        (lambda data: gzip.decompress(data).replace(b'"version": 4', b'"version": 5'), "Upgrade harness-gym"),
         (lambda data: gzip.compress(b" " * 2**22), "more than 2 MiB"),
     ],
 )

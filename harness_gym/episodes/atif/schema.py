@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-EXTRA_VERSION = 3
+EXTRA_VERSION = 4
 """Of what we keep under `extra.harness_gym`."""
 IMAGE_TYPES = "image/png", "image/jpeg", "image/gif", "image/webp"
 

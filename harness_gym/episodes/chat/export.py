@@ -18,7 +18,7 @@ def save_chat(episodes: Iterable[Episode], path: str | os.PathLike[str]) -> Path
     """Write the valid episodes as chat-format JSON Lines, in which each whole reply is learned once.
 
     Calls that extend one another share a line. A message that is there only as history has `"weight": 0`.
-    The lines of an episode that failed have `"success": false`.
+    Each line has its episode's `task_id`, `reward` and `model`, and those of a failure `"success": false`.
     """
     given = list(episodes) if isinstance(episodes, Iterable) else [episodes]
     if not all(isinstance(episode, Episode) for episode in given):
@@ -54,7 +54,9 @@ def _lines(episode: Episode) -> Iterator[dict[str, Any]]:
             for i, message in enumerate([*last.observation["messages"], last.reply.message])
         ]
         offered = {"tools": tools} if (tools := last.observation["tools"]) else {}
-        yield {"messages": messages} | offered | ({} if episode.verdict.success else {"success": False})
+        about = {"task_id": episode.task_id, "reward": float(episode.reward), "model": episode.origin.model}
+        failed = {} if episode.verdict.success else {"success": False}
+        yield {"messages": messages} | offered | about | failed
 
 
 def _extends(call: Call, earlier: Call) -> bool:

@@ -29,9 +29,10 @@ from harness_gym.rollouts.reuse import OtherRunError, tasks_digest
 from harness_gym.rollouts.running import play_all, rollout
 from harness_gym.storage import held_for_training
 from harness_gym.tasks import TaskSource, load_tasks
+from harness_gym.train.archive import Archive
 from harness_gym.train.groups import by_task, group_relative, valid_ones
 from harness_gym.train.metrics import Metrics, Symptoms, describe, logging_to, summary
-from harness_gym.train.settings import Count, Function, Positive, Settings
+from harness_gym.train.settings import EPISODES_MB, Count, Function, Megabytes, Positive, Settings
 
 
 class TinkerSettings(Settings):
@@ -44,6 +45,7 @@ class TinkerSettings(Settings):
     normalize_advantages: bool = True
     max_logprob_gap: Positive = 0.1
     validate_every: Count = 10
+    episodes_mb: Megabytes = EPISODES_MB
 
 
 class TinkerGRPO:
@@ -83,6 +85,7 @@ class TinkerGRPO:
         self._validation = [] if validation is None else load_tasks(validation)
         self._validation_digest = tasks_digest(self._validation)
         self._out, self._adapter, self._start = Path(out).expanduser(), policy.adapter, policy.adapter.weights
+        self._archive = Archive(self._out, "Tinker", checked.episodes_mb)
         self._resume()
 
     def learn(self, episodes: int) -> list[Metrics]:
@@ -118,10 +121,13 @@ class TinkerGRPO:
                 valid, ended = valid_ones(played), time.monotonic()
                 symptoms.note(valid)
                 counts = {"episodes": run.played + len(played), "invalid": len(played) - len(valid)}
-                metrics = {**counts, **describe(valid), **self._update(valid)}
+                advantages = _one_each(self._advantages(valid), valid)
+                metrics = {**counts, **describe(valid), **self._update(valid, advantages)}
                 metrics |= {"play_seconds": ended - began, "update_seconds": time.monotonic() - ended}
                 run.latest, run.history = self._adapter.weights, [*run.history, metrics]
                 self._save(run)
+                by_call = {id(e): [each] * len(e.calls) for e, each in zip(valid, advantages, strict=True)}
+                self._archive.keep(len(run.history), played, by_call)
                 self._validate(run, episodes)
                 log(run.last)
                 console.print(f"Tinker {run.played}/{episodes} episodes: {summary(run.last)}")
@@ -153,12 +159,12 @@ class TinkerGRPO:
             folder.rename(make_folder(folder.parent / OUTDATED) / f"{folder.name}-{secrets.token_hex(4)}")
             return play()
 
-    def _update(self, episodes: Sequence[Episode]) -> Metrics:
-        settings, advantages = self._settings, self._advantages(episodes)
+    def _update(self, episodes: Sequence[Episode], advantages: list[float]) -> Metrics:
+        settings = self._settings
         tied = fmean(len({each.reward for each in group}) == 1 for group in by_task(episodes).values())
         if not any(call.reply.tokens for episode in episodes for call in episode.calls):
             raise UsageError("No token was sampled, since no prompt fits in the policy's context_window.")
-        if not (rows := to_rows(episodes, _one_each(advantages, episodes))):
+        if not (rows := to_rows(episodes, advantages)):
             return {"tied_groups": tied, "trained_tokens": 0}
         adam = tinker.AdamParams(learning_rate=settings.learning_rate, grad_clip_norm=settings.max_grad_norm)
         stepped = self._adapter.step(rows, settings.loss, adam, settings.max_logprob_gap)
@@ -172,18 +178,20 @@ class TinkerGRPO:
             return False
         if are_new and run.best:  # Scores on other tasks cannot be compared.
             self._adapter.load(run.best)
-            run.best_scores = self._scores()
+            run.best_scores = self._scores(None)
             self._adapter.load(run.latest)
-        run.last.update(scores := self._scores())
+        run.last.update(scores := self._scores(len(run.history)))
         if not run.best or _rank(scores) >= _rank(run.best_scores):
             run.best, run.best_scores = run.latest, scores
         run.validated_on = self._validation_digest
         self._save(run)
         return True
 
-    def _scores(self) -> Metrics:
+    def _scores(self, batches: int | None) -> Metrics:
         greedy, tasks = self._policy.greedy(), self._validation
         played = rollout(self._pool, greedy, tasks=tasks, seed=self._seed, title="Tinker validation")
+        if batches is not None:
+            self._archive.keep(batches, played, {}, "validation")
         valid = valid_ones(played)
         scores = {**describe(valid), "invalid": len(played) - len(valid)}
         return {f"validation_{name}": scores[name] for name in ("success", "reward", "invalid")}

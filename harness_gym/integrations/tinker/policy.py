@@ -108,7 +108,7 @@ class TinkerPolicy:
             return to_reply(CONTEXT_OVERFLOW)
         tokens = self.adapter.sample(prompt, room, self.temperature, self.format.stop_ids)
         reply = self.format.decode_after(prompt, tokens.sampled.tolist(), observation)
-        return replace(reply, usage=Usage(len(prompt), len(tokens.sampled)), tokens=tokens)
+        return replace(reply, usage=Usage(len(prompt), len(tokens.sampled)), tokens=tokens, model=self.name)
 
     def greedy(self) -> Self:
         """The same weights at temperature 0, for scoring."""

@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import openai
@@ -93,9 +94,10 @@ class ApiPolicy:
         offered = {tool["function"]["name"] for tool in tools}
         asked: Observation = {"messages": [_acceptable(m, offered) for m in shown], "tools": tools}
         try:
-            return self._ask_within_window(asked)
+            reply = self._ask_within_window(asked)
         except NoReplyError as error:
-            return self._settle(error, asked)
+            reply = self._settle(error, asked)
+        return replace(reply, model=self.name)
 
     def __repr__(self) -> str:
         return f"<ApiPolicy {self.name!r} at {self._host}>"

@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,6 +22,7 @@ _VERSION = 2
 _FREE = re.compile(
     r"out|env\.num_envs|model\.(device|sampler)|(ppo|grpo)\.episodes|rsi\..*"
     r"|.*\.(token_budget|gradient_checkpointing|fsdp|log_to|validate_every|checkpoint_every|max_staleness)"
+    r"|.*\.episodes_mb"
 )
 _RATE = re.compile(r"(sft|ppo|grpo)\.(critic_)?learning_rate")
 # Nothing stored depends on a stage's settings until it has a checkpoint, or a later stage has.
@@ -276,9 +277,12 @@ def _with_recorded_rates(out: Path, config: Config, recorded: dict[str, Any]) ->
     return config
 
 
-def record_run(out: Path, config: Config, *, finished: bool) -> None:
-    """Until a run has `finished`, its model/ is missing or that of an earlier end."""
-    record = {**header("run", _VERSION), "config": _flat(config), "finished": finished}
+def record_run(out: Path, config: Config, stages: Mapping[str, int], *, finished: bool) -> None:
+    """`stages` are those scored so far, each with the policy's version.
+
+    Until a run has `finished`, its model/ is missing or that of an earlier end.
+    """
+    record = {**header("run", _VERSION), "config": _flat(config), "stages": stages, "finished": finished}
     write_atomically(out / "run.json", json.dumps(record, indent=2).encode())
 
 

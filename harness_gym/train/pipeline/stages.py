@@ -6,7 +6,7 @@ import random
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,10 @@ class Run:
     train_tasks: list[Task]
     validation_tasks: list[Task]
     test_tasks: list[Task]
+    scored: dict[str, int] = field(default_factory=dict)
+
+    def record(self, *, finished: bool = False) -> None:
+        distributed.from_main(partial(record_run, self.out, self.config, self.scored, finished=finished))
 
     def play(self, player: Any, tasks: Sequence[Task], folder: str, title: str) -> list[Episode]:
         console.print(f"{title}: {len(tasks)} tasks")
@@ -77,7 +81,8 @@ class Run:
         return play_together(self.pool, player, plan, out=self.out / folder, title=title)
 
     def score(self, stage: str) -> Score:
-        greedy = self.policy.publish().greedy()
+        greedy, self.scored[stage] = self.policy.publish().greedy(), self.policy.version
+        self.record()
         episodes = self.play(greedy, self.test_tasks, f"scores/{self.policy.version}", f"Scoring {stage}")
         valid = [episode for episode in episodes if episode.valid]
         if not valid:
@@ -107,7 +112,6 @@ def run(config: Config) -> list[Score]:
         if not config.env.context_window:
             tell_homes_the_window(pool.envs, this.policy)
         check_replaceable(this.policy, out / "model")
-        distributed.from_main(partial(record_run, out, config, finished=False))
         if distributed.is_main() and (out / "scores").exists():
             set_aside_all_but(test, out / "scores")  # Also of versions that this run will not score again.
         distributed.wait()
@@ -119,7 +123,7 @@ def run(config: Config) -> list[Score]:
         if config.rsi:
             scores += _self_improve(this)
         save_model(this.policy, out / "model")
-        distributed.from_main(partial(record_run, out, config, finished=True))
+        this.record(finished=True)
     return scores
 
 

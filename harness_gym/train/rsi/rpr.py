@@ -25,6 +25,7 @@ from harness_gym.wrappers import FamilyDenseReward, SuccessFirstReward
 class RPR:
     """Each method leaves its best checkpoint in `out/ppo/best`. `typical` counts checks by family."""
 
+    name: str
     policy: LocalPolicy
     target: Env | Pool
     tasks: Sequence[Task]
@@ -61,7 +62,9 @@ class RPR:
         if self.settings.critic == "auto":
             # PPO's default reads the actor's hidden states, so RSR would move its values.
             arguments["critic"] = "model" if self.policy.model.adapter is None else "adapter"
-        return PPO(self.policy, pool, **self.settings.only(PPOSettings) | arguments).learn(episodes)
+        ppo = PPO(self.policy, pool, **self.settings.only(PPOSettings) | arguments)
+        ppo.archive.stage = self.name + " warm-up" * (arguments["out"].name == "warmup")
+        return ppo.learn(episodes)
 
     def _mixed(self) -> Sequence[Task]:
         """With no more tasks than episodes, every recovery task is played."""

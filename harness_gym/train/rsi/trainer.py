@@ -147,7 +147,7 @@ class RSI:
         return funnel
 
     def _refine(self, cycle: int, critic_from: Path | None, out: Path, seed: int) -> Funnel:
-        rpr = self._rpr(out, seed)
+        rpr = self._rpr(f"RPR-{cycle}", out, seed)
         if count := self._settings.rpr.failures:
             tried = load_episodes(out.parent / f"rsr-{cycle}/discovered")
             rpr = replace(rpr, recoveries=recoveries(self._pool, tried, count, seed))
@@ -155,17 +155,17 @@ class RSI:
 
     def _control(self, ledger: "Ledger", done: Sequence[Stage], out: Path) -> Stage:
         episodes = sum(stage.funnel.episodes for stage in done)
-        step = Step("PPO alone", out, "ppo", lambda out, seed: self._rpr(out, seed).alone(episodes))
+        name = "PPO alone"
+        step = Step(name, out, "ppo", lambda out, seed: self._rpr(name, out, seed).alone(episodes))
         _, alone = ledger.run([step], done[0].seed)
         if alone.funnel.episodes != episodes:
             console.print(plain(f"Warning: the stages now have {episodes} episodes. Delete {out} to match."))
         return alone
 
-    def _rpr(self, out: Path, seed: int) -> RPR:
+    def _rpr(self, name: str, out: Path, seed: int) -> RPR:
         typical = typical_checks(self._tasks, load_episodes(out.parent / "rsr-1/discovered"))
-        return RPR(
-            self._policy, self._pool, self._tasks, self._validation, typical, self._settings.rpr, out, seed
-        )
+        tasks, settings = self._tasks, self._settings.rpr
+        return RPR(name, self._policy, self._pool, tasks, self._validation, typical, settings, out, seed)
 
 
 class Ledger:
