@@ -29,7 +29,7 @@ from harness_gym.sandbox import Backend, to_backend
 from harness_gym.spaces import ActionSpace, ObservationSpace
 from harness_gym.tasks import End, Task, TaskSource, load_tasks
 from harness_gym.tasks.grade import Extra, Grade
-from harness_gym.tasks.replay import ReplayError, Start
+from harness_gym.tasks.replay import Replay, ReplayError, Start
 from harness_gym.tasks.toolbox import Hook
 from harness_gym.transcript import transcript
 from harness_gym.wire.request import Request
@@ -306,13 +306,13 @@ class HarnessEnv(gym.Env[Observation, Action]):
 
     def _replay(self, start: Start) -> tuple[Observation, dict[str, Any]]:
         """Its steps and seconds count against no limit of the episode that follows."""
-        self._steps = -len(start.moves)
+        self._steps, replay = -len(start.moves), Replay(start.ignore, self.harness.keeps_order)
         for step, move in enumerate(start.moves):
-            observation, _, _, _, info = self.step(move.reply)
+            observation, _, _, _, info = self.step(replay.renamed(move.reply))
             if "outcome" in info and not info["valid"]:
                 raise InfraError(info["error"])
             ended = "outcome" in info and f"the episode ended as {info['outcome']}"
-            if problem := ended or start.difference(move, info["call"], observation):
+            if problem := ended or replay.difference(move, info["call"], observation):
                 self._pending = self._request = None
                 background.run(self._started.stop())
                 self.activity.end(valid=False)

@@ -88,9 +88,12 @@ class Recording:
         said = self._core.user_message or (self._task.instruction if opens else None)  # For a fork.
         self._asked = self._shared.copy(observation), info["call"], said
 
-    def replied(self, reply: Reply, reward: SupportsFloat) -> None:
+    def call_with(self, reply: Reply, reward: SupportsFloat = 0.0) -> Call:
         observation, kind, said = self._asked
-        self._calls.append(Call(observation, reply, float(reward), kind, said))
+        return Call(observation, reply, float(reward), kind, said)
+
+    def replied(self, reply: Reply, reward: SupportsFloat) -> None:
+        self._calls.append(self.call_with(reply, reward))
 
     def add_to_last_reward(self, reward: SupportsFloat) -> None:
         self._calls[-1:] = [replace(call, reward=call.reward + float(reward)) for call in self._calls[-1:]]

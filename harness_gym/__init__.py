@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from harness_gym.messages import Reply, Tokens, Usage, call
     from harness_gym.policy import ChatFormat, load_policy
     from harness_gym.pool import Pool
-    from harness_gym.rollouts import fork, from_failures, rollout
+    from harness_gym.rollouts import find_mistake, fork, from_failures, rollout
     from harness_gym.sandbox import (
         CustomSandbox,
         DockerSandbox,
@@ -60,6 +60,7 @@ __all__ = [
     "check_sandbox",
     "episode_rows",
     "evaluate",
+    "find_mistake",
     "fork",
     "from_failures",
     "load_episodes",
@@ -83,7 +84,7 @@ _NAMES_BY_MODULE = {
     "messages": ["Reply", "Tokens", "Usage", "call"],
     "policy": ["ChatFormat", "load_policy"],
     "pool": ["Pool"],
-    "rollouts": ["fork", "from_failures", "rollout"],
+    "rollouts": ["find_mistake", "fork", "from_failures", "rollout"],
     "sandbox": ["CustomSandbox", "DockerSandbox", "KubernetesSandbox", "LocalSandbox", "check_sandbox"],
     "tasks": ["Act", "Answer", "Page", "Read", "Run", "Task", "Tests", "Use", "Write", "load_tasks"],
     "verdict": ["Verdict"],

@@ -1,6 +1,9 @@
 import itertools
+import json
 import random
+import re
 import secrets
+from functools import partial
 
 import gymnasium as gym
 import pytest
@@ -9,7 +12,7 @@ import harness_gym as hg
 from harness_gym.errors import UsageError
 from harness_gym.messages import text_of
 from harness_gym.rollouts import player
-from harness_gym.tasks.replay import Move, Start
+from harness_gym.tasks.replay import Move, Replay, results_in
 from tests.support import descendants, eventually, named, shell, started_since, task
 
 MISTAKE = "ls -l; date; mv name.txt lost.txt"
@@ -195,7 +198,7 @@ def test_replays_that_break_off_leave_nothing_running_and_the_pool_open(make, mo
 
 
 def test_times_may_differ_and_other_numbers_may_not():
-    draw, start = random.Random(0), Start("ReAct", "lean", ())
+    draw, replay = random.Random(0), Replay(None, keeps_order=True)
 
     def result(size):
         day, hour, minute = (draw.randint(1, 23) for _ in range(3))
@@ -209,7 +212,143 @@ def test_times_may_differ_and_other_numbers_may_not():
         move = Move(hg.Reply(hg.call("bash")), "main", [result(size)])
         for other in size, size + 1:
             observation = {"messages": [{"role": "tool", "content": result(other)}]}
-            assert bool(start.difference(move, "main", observation)) == (other != size)
+            assert bool(replay.difference(move, "main", observation)) == (other != size)
+
+
+def follows(*moves, keeps_order=True):
+    """Each move is a command, its recorded result and its new one. Returns the commands that were sent."""
+    replay, sent = Replay(None, keeps_order), []
+    for command, then, now in moves:
+        move = Move(hg.Reply(hg.call("bash", command=command)), "main", [then])
+        sent.append(json.loads(replay.renamed(move.reply).message["tool_calls"][0]["function"]["arguments"]))
+        if replay.difference(move, "main", {"messages": [{"role": "tool", "content": now}]}):
+            return None
+    return [each["command"] for each in sent]
+
+
+OLD, NEW = "a492ab8" + "c" * 33, "01816d8" + "e" * 33
+COMMITTED = "make release", "[main a492ab8] Fix", "[main 01816d8] Fix"
+STARTED = "./server & echo $!", "94", "101"
+
+
+def test_new_names_take_the_place_of_the_recorded_ones():
+    sent = follows(
+        COMMITTED,
+        ("git rev-parse HEAD", OLD, NEW),
+        (f"echo {OLD} a492ab8c > id; cat id", f"{OLD} a492ab8c", f"{NEW} 01816d8e"),
+        STARTED,
+        ("seq 94 | tail -1", "94", "94"),
+        ("kill 94; kill 94", "kill: (94) - No such process", "kill: (101) - No such process"),
+        ("mktemp", "/tmp/tmp.AbCdEf", "/tmp/tmp.GhIjKl"),
+        ("rm /tmp/tmp.AbCdEf", "", ""),
+    )
+    assert sent[2] == f"echo {NEW} 01816d8e > id; cat id"
+    assert sent[4:6] == ["seq 94 | tail -1", "kill 101; kill 101"]
+    assert sent[7] == "rm /tmp/tmp.GhIjKl"
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [
+        [COMMITTED, ("git log", "a492ab8 Fix", "7654abc Fix")],
+        [("git log", "a492ab8 Fix", "a492ab8 Fix"), ("git log", "a492ab8 Fix", "01816d8 Fix")],
+        [("git commit", "[main a492ab8] Fix\n 1 file changed", "[main 01816d8] Fix\n 2 file changed")],
+        [("git count-objects", "12345678", "12345679")],
+        [("sha1sum data", f"{OLD}  data", f"{NEW}  data")],
+        [("wc -l < data", "94", "101")],
+        [STARTED, ("cat app.pid", "94", "102")],
+        [("cat data", "a\nb", "b\na")],
+        [("cat data", "a\nb", "a\nb\nb")],
+    ],
+)
+def test_a_real_difference_is_refused(moves):
+    assert follows(*moves[:-1]) is not None
+    assert follows(*moves) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_two_streams_may_mix_in_any_way_but_each_keeps_its_order(seed):
+    draw = random.Random(seed)
+
+    def mixed():
+        streams = iter("abcdef"), iter("uvwxyz")
+        return "\n".join(next(streams[i]) for i in draw.sample([0, 1] * 6, 12))
+
+    assert follows(("make", mixed(), mixed()), keeps_order=False)
+    assert not follows(("make", text := mixed(), text[::-1]), keeps_order=False)
+
+
+@pytest.mark.parametrize("harness", ["ReAct-v0", "Codex-v0", "OpenClaw-v0"])
+def test_a_policy_that_uses_a_new_commit_and_a_process_is_replayed(harness, make, request):
+    if harness == "OpenClaw-v0":
+        request.getfixturevalue("warm_gateway")
+    commit = "git -c user.name=A -c user.email=a@example.com commit --allow-empty -m One"
+    steps = iter(
+        [
+            lambda _: f"git init -qb main; GIT_COMMITTER_DATE=@$(shuf -n1 -i 1000000000-2000000000) {commit}",
+            lambda seen: "git tag good " + re.search(r"commit\) (\w+)", seen)[1],
+            lambda _: (
+                "seq $(shuf -n1 -i 1-50) | xargs -n1 true; setsid sleep 99 &> /dev/null & echo $!; sleep 1"
+            ),
+            lambda seen: f"kill {seen.split()[-1]} && python3 -c 'print(set(\"abcdefgh\"))'",
+        ]
+    )
+    env = make(harness, tasks=task(verify=lambda end: end.run("git rev-parse good").returncode == 0))
+
+    def policy(observation):
+        step = next(steps, None)
+        return shell(env, step("".join(results_in(observation)))) if step else "Done."
+
+    [episode] = hg.rollout(env, policy)
+    assert episode.verdict.success
+    for arguments in {"env": env}, {"tasks": env.unwrapped.tasks}:
+        with hg.fork(episode, -1, **arguments) as forked:
+            forked.reset()
+            assert forked.step("Done.")[1] == 1
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("harness", ["ReAct-v0", "Codex-v0", "OpenClaw-v0"])
+def test_the_terminal_suites_solutions_replay(harness, make):
+    env, refused = make(harness, tasks=hg.load_tasks("terminal:validation")[:14]), []
+    for episode in hg.rollout(env, "solution"):
+        assert episode.verdict.success
+        with hg.fork(episode, -1, env=env) as forked:
+            try:
+                forked.reset()
+                assert forked.step(episode.calls[-1].reply)[1] == 1
+            except hg.InfraError as error:
+                refused.append(f"{episode.task_id}: {error}")
+    print(f"{harness}: {14 - len(refused)} of 14 replay", *refused, sep="\n")
+    assert len(refused) <= 1
+
+
+def test_a_fork_in_a_live_env_has_its_config_its_wrappers_and_their_faults(make):
+    def ping() -> str:
+        """Answer."""
+        return "pong"
+
+    wrappers = [partial(hg.wrappers.FlakyTools, rate=0.5), partial(hg.wrappers.StepPenalty, cost=0.125)]
+    pinging = task(tools=[ping], verify=lambda _: True)
+    pool = make(tasks=pinging, config={"command_timeout": 5}, max_steps=9, env_wrappers=wrappers, num_envs=2)
+    policy = scripted(pool, *[hg.call("ping")] * 20)
+    [episode] = hg.rollout(pool, policy, seed=5)
+    results = [results_in(call.observation) for call in episode.calls]
+    assert len(set(results[1:6])) == 2
+
+    with hg.fork(episode, 5, env=pool) as forked:
+        branches = hg.rollout(forked, policy, samples=2)
+        with hg.fork(branches[0], 2, env=forked) as further:
+            assert results_in(further.reset()[0][0]) == results[7]
+    for branch in branches:
+        assert [results_in(call.observation) for call in branch.calls] == results[5:]
+        assert [call.reward for call in branch.calls] == [call.reward for call in episode.calls[5:]]
+        assert branch.metadata["forked_from"]["step"] == 5
+    assert hg.rollout(pool, "solution")[0].valid
+    with pytest.raises(UsageError, match="same config"):
+        hg.fork(episode, 1, env=make(tasks=pinging))
+    with pytest.raises(UsageError, match="leave out num_envs"):
+        hg.fork(episode, 1, env=pool, num_envs=2)
 
 
 def test_ppo_trains_on_recovery_tasks_and_not_on_the_replayed_replies(make, tmp_path):

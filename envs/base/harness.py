@@ -118,6 +118,8 @@ class Harness(ABC):
     """Whether the order of the keys in `config` can change an episode."""
     registration: ClassVar[object] = None
     """What `register_harness` was given. Stored episodes are reused only while it is unchanged."""
+    keeps_order: ClassVar[bool] = False
+    """Whether it shows a command's two streams in the order that they were written in."""
 
     def __init__(
         self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]

@@ -28,6 +28,7 @@ class LoopHarness(Harness):
     """The settings, among them `system_prompt` and `max_result_characters`."""
     rewrites_history: ClassVar[bool] = False
     """Whether `look` replaces earlier messages."""
+    keeps_order = True
 
     def __init__(
         self, backend: Backend, profile: str, context_window: int, config: Mapping[str, Any]

@@ -11,6 +11,7 @@ from harness_gym.cli.clean import clean
 from harness_gym.cli.doctor import doctor
 from harness_gym.cli.eval import evaluate
 from harness_gym.cli.export import export
+from harness_gym.cli.find_mistake import find_mistake
 from harness_gym.cli.install import install
 from harness_gym.cli.kubernetes import image, manifest
 from harness_gym.cli.run import run
@@ -29,7 +30,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command("eval")(evaluate)
-for _command in train, export, serve, view, doctor, install, image, manifest, clean:
+for _command in train, export, serve, view, find_mistake, doctor, install, image, manifest, clean:
     app.command()(_command)
 
 

@@ -38,12 +38,14 @@ class Chances:
         mistake: The index of the call after which the chance falls most, or None if it never falls by 10
             points.
         confidence: The probability that `mistake` is right.
+        made_by: A digest of the policy, the env and the task. Only the same ones add to these rollouts.
     """
 
     policy: str
     steps: tuple[Chance, ...]
     mistake: int | None
     confidence: float
+    made_by: str = ""
 
     @property
     def finding(self) -> str:

@@ -22,7 +22,7 @@ from harness_gym.episodes.atif.importer import UNWRITTEN, from_atif
 from harness_gym.episodes.atif.trial import RESULT, TRAJECTORY, missing_trajectories, trial_of
 from harness_gym.episodes.episode import Episode
 from harness_gym.episodes.paths import ATIF_SUFFIX, episode_stem, make_folder
-from harness_gym.episodes.schema import Body, digest_of, episode_from, fields_of
+from harness_gym.episodes.schema import MISSHAPEN, Body, digest_of, episode_from, fields_of
 from harness_gym.episodes.stored_calls import CallWriter, read_calls
 from harness_gym.errors import UsageError, problems
 
@@ -34,7 +34,6 @@ OUTDATED = ".outdated"
 
 _CHUNK = 1 << 16
 _UNPACKED = SUFFIX.removesuffix(".gz")
-_MISSHAPEN = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 _log = logging.getLogger("harness_gym")
 
@@ -142,7 +141,7 @@ def _read_episode(path: Path, stand_in: Any = None) -> Episode:
         raise
     except pydantic.ValidationError as invalid:
         raise _damaged(path, problems(invalid, invalid.title.strip("_"), most=1)) from None
-    except (OSError, *_MISSHAPEN) as error:
+    except (OSError, *MISSHAPEN) as error:
         raise _damaged(path, f"{type(error).__name__}: {error}") from error
 
 

@@ -14,6 +14,9 @@ from harness_gym.episodes.episode import Branch, Episode, Origin, Training
 from harness_gym.messages import CallKind, FinishReason
 from harness_gym.verdict import Outcome, stored_verdict
 
+MISSHAPEN = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
+"""What reading JSON of another shape raises."""
+
 
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True)

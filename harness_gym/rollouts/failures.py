@@ -42,13 +42,14 @@ def from_failures(
         tasks: Those of the episodes. By default the env's.
         at: Where a task starts: "end" is before the last reply, and "first_error" after the first tool call
             that failed. Or a function from an episode to a step, or to None to leave it out.
-        ignore: A regular expression for what may differ in the tools' results, besides times.
+        ignore: A regular expression for what may differ in the tools' results, besides
+            times and the names of new commits, processes and temporary files.
         on_skip: Gets each failure that gave no task, and the reason. By default a warning counts them.
     """
     if not callable(at) and at not in _PLACES:
         raise unknown("place to start at", at, _PLACES)
     players = players_in(env_or_pool, "solution")
-    originals = players[0].core.tasks if tasks is None else load_tasks(tasks)
+    originals = players[0].tasks if tasks is None else load_tasks(tasks)
     trials: dict[str, _Trial] = {}
     skipped: list[tuple[Episode, str]] = []
     for episode in [episodes] if isinstance(episodes, Episode) else episodes:

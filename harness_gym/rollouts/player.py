@@ -13,13 +13,16 @@ from harness_gym.console import plain
 from harness_gym.envs.ending import Ending, result_info
 from harness_gym.envs.recording import Recording, core_of, origin_of
 from harness_gym.envs.runner import AbandonedError
-from harness_gym.episodes import Episode, Origin
+from harness_gym.episodes import Branch, Episode, Origin
 from harness_gym.errors import InfraError
-from harness_gym.messages import Policy, to_reply
+from harness_gym.messages import Action, Policy, to_reply
 from harness_gym.pool import Env, Pool
 from harness_gym.rollouts.jobs import Job
+from harness_gym.rollouts.journal import Journal
+from harness_gym.rollouts.replaying import Retracing
 from harness_gym.tasks import Task
 from harness_gym.tasks.grade import Grade
+from harness_gym.tasks.replay import ReplayError
 from harness_gym.verdict import FAILED
 
 T = TypeVar("T")
@@ -45,22 +48,31 @@ class Player:
         """Equal for players in which a task is the same task."""
         return self.core.harness.name, self.core.harness.profile, *self.core.settings.values()
 
+    @property
+    def tasks(self) -> list[Task]:
+        """The env's, or those that a wrapper has put in their place."""
+        return list(self.env.get_wrapper_attr("tasks"))
+
     def origin(self, task: Task) -> Origin:
         return origin_of(self.env, task, self.policy)
 
-    def play(self, job: Job, following: Job | None, retries: int) -> Episode:
-        """The first valid try, or else the last."""
+    def play(self, job: Job, following: Job | None, retries: int, journal: Journal | None = None) -> Episode:
+        """The first valid try, or else the last. A fork whose replay differs is not tried again."""
         for tried in range(retries + 1):
             self.core.next_task = following.task if following else None
-            episode = replace(self._try(job), retries=tried)
+            episode, differs = self._try(job, journal)
+            if differs and not job.fork:
+                _log.warning("%r starts afresh. %s", episode, plain(episode.error or ""))
+                episode, differs = self._try(job, journal)
             if episode.valid:
                 break
-            again = ", and will be played again" * (tried < retries)
+            again = ", and will be played again" * (tried < retries and not differs)
             _log.warning("%r is invalid%s: %s", episode, again, plain(episode.error or ""))
             self.leave()
-            if again:
-                self._stopped.wait(PAUSES[min(tried, len(PAUSES) - 1)] * _jitter.uniform(1, 1.25))
-        return episode
+            if not again:
+                break
+            self._stopped.wait(PAUSES[min(tried, len(PAUSES) - 1)] * _jitter.uniform(1, 1.25))
+        return replace(episode, retries=tried)
 
     def leave(self) -> None:
         """Give back the sandbox. What the policy left running must not compete with an update."""
@@ -77,29 +89,49 @@ class Player:
         self._in_env.release()
         self.core.abandon()  # Its last call may have been a reset.
 
-    def _try(self, job: Job) -> Episode:
-        recording = Recording(self.env, job.task, self.policy, job.reset_seed)
+    def _try(self, job: Job, journal: Journal | None) -> tuple[Episode, bool]:
+        """An episode, and whether it is invalid since its own replay differs."""
+        recording, branch, differs = Recording(self.env, job.task, self.policy, job.reset_seed), None, False
+        if fork := job.fork:
+            # Without their tokens, since the other episode is trained on them.
+            calls = [replace(call, reply=replace(call.reply, tokens=None)) for call in fork.episode.calls]
+            past, training = Retracing(self.core, calls, fork.step, fork.ignore), fork.episode.training
+            branch = Branch(fork.step, fork.episode.sample, training.batch if training else None)
+        else:
+            calls = journal.resume() if journal else []
+            past = Retracing(self.core, calls, len(calls), compares_images=True)
         try:
-            info = self._play(job, recording)
+            info = self._play(job, recording, past, journal)
         except InfraError as error:
             self.use(self.core.activity.end, valid=False)
             info = result_info(Ending("infra_error", str(error)), Grade(FAILED))
-        return recording.episode(info, job.sample)
+            differs = bool(calls) and isinstance(error, ReplayError)
+        if journal and not info["valid"]:
+            journal.clear()
+        return replace(recording.episode(info, job.sample), branch=branch), differs
 
-    def _play(self, job: Job, recording: Recording) -> dict[str, Any]:
+    def _play(
+        self, job: Job, recording: Recording, past: Retracing, journal: Journal | None
+    ) -> dict[str, Any]:
         policy = _scripted(self.core.solution(job.task)) if isinstance(self.policy, str) else self.policy
         options = {"task": job.task, **({"solution": True} if isinstance(self.policy, str) else {})}
         observation, info = self.use(self.env.reset, seed=job.reset_seed, options=options)
-        while True:
-            recording.asked(observation, info)
-            action = policy(observation)
-            reply = to_reply(action)
-            # Tool calls get the ids that they lack just once, so the record is what the harness saw.
-            sent = action if isinstance(action, str) else reply
+        recorded, has_ended = past.recorded(observation, info), False
+        while not has_ended:
+            sent: Action
+            if recorded:  # The record keeps what the model saw.
+                recording.asked(recorded.observation, info)
+                reply, sent = recorded.reply, past.renamed(recorded.reply)
+            else:
+                recording.asked(observation, info)
+                reply = to_reply(action := policy(observation))
+                # Tool calls get the ids that they lack just once, so the record is what the harness saw.
+                sent = action if isinstance(action, str) else reply
+                if journal:
+                    self.use(journal.add, recording.call_with(reply))
             observation, reward, terminated, truncated, info = self.use(self.env.step, sent)
             recording.replied(reply, reward)
-            if terminated or truncated:
-                break
+            recorded, has_ended = past.recorded(observation, info), terminated or truncated
         if "outcome" not in info:  # A wrapper cut the episode short.
             _, last_reward, _, _, info = self.use(self.env.get_wrapper_attr("finish"))
             recording.add_to_last_reward(last_reward)

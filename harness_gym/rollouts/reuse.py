@@ -65,6 +65,9 @@ class Reuse:
     def close(self) -> None:
         self._digest.forgive_drift()
 
+    def origin(self, task: Task, player: Player) -> Origin:
+        return self._stamped(player.origin(task), task.id, player)
+
     def stamped(self, episode: Episode, player: Player) -> Episode:
         return replace(episode, origin=self._stamped(episode.origin, episode.task_id, player))
 
@@ -123,7 +126,7 @@ class Reuse:
         return episode
 
     def _origins(self, task: Task) -> list[Origin]:
-        return [self._stamped(player.origin(task), task.id, player) for player in self._unlike_players]
+        return [self.origin(task, player) for player in self._unlike_players]
 
     @cached_property
     def _unlike_players(self) -> list[Player]:

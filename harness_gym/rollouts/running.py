@@ -15,6 +15,7 @@ from harness_gym.messages import Policy
 from harness_gym.pool import Env, Pool
 from harness_gym.rollouts.folder_lock import reserved
 from harness_gym.rollouts.jobs import Backlog, Job, jobs_for, share_out
+from harness_gym.rollouts.journal import Journal, journal_path
 from harness_gym.rollouts.player import Player, players_in, side_by_side
 from harness_gym.rollouts.reuse import Reuse
 from harness_gym.tasks import TaskSource, load_tasks
@@ -44,7 +45,7 @@ def rollout(
         samples: How many episodes each task gets.
         seed: Decides each task's `reset`, which its samples share. A policy's randomness is its own.
         out: A folder that gets each episode as it ends. Valid episodes already there are not played again,
-            unless something that made them has been edited.
+            unless something that made them has been edited. Those that were under way go on.
         retries: How often an invalid episode is played again. If most stay invalid, `InfraError` is raised.
         title: What the progress display calls this work.
     """
@@ -76,40 +77,49 @@ def play_all(
         )
     samples, retries = whole_number("samples", samples), whole_number("retries", retries, 0)
     players = players_in(env_or_pool, policy)
-    chosen = players[0].core.tasks if tasks is None else load_tasks(tasks)
+    chosen = players[0].tasks if tasks is None else load_tasks(tasks)
     if policy == "solution":
         for task in chosen:
             players[0].core.solution(task)
     jobs = jobs_for(chosen, samples, seed, draws_anew, repeats)
+
+    def play(player: Player, job: Job, following: Job | None) -> tuple[Episode, T]:
+        episode = player.play(job, following, retries)
+        return episode, keep(episode)
+
     if out is None:
-        return _play_missing(jobs, {}, set(), lambda episode, _: keep(episode), players, seed, retries, title)
+        return _play_missing(jobs, {}, set(), play, players, seed, title)
     folder = make_folder(out)
     reuse = Reuse(folder, chosen, players, seed)
 
-    def save(episode: Episode, player: Player) -> T:
+    def play_and_save(player: Player, job: Job, following: Job | None) -> tuple[Episode, T]:
+        journal = Journal(journal_path(folder, job.task.id, job.sample), reuse.origin(job.task, player))
+        episode = player.play(job, following, retries, None if policy == "solution" else journal)
         save_episode(episode := reuse.stamped(episode, player), folder)
-        return keep(episode)
+        journal.clear()
+        return episode, keep(episode)
 
     with reserved(folder, (task.id for task in chosen)), closing(reuse):
         stored = {job: keep(episode) for job, episode in reuse.stored(jobs, tasks_may_change)}
+        for job in stored:  # A kill may have come just after its episode was saved.
+            journal_path(folder, job.task.id, job.sample).unlink(missing_ok=True)
         # The few that a provider always refuses may be all that is left of a run that otherwise went well.
         tried = {job for job in jobs if stored and episode_path(folder, job.task.id, job.sample).exists()}
-        return _play_missing(jobs, stored, tried, save, players, seed, retries, title)
+        return _play_missing(jobs, stored, tried, play_and_save, players, seed, title)
 
 
 def _play_missing(
     jobs: list[Job],
     episodes: dict[Job, T],
     tried_before: set[Job],
-    keep: Callable[[Episode, Player], T],
+    play: Callable[[Player, Job, Job | None], tuple[Episode, T]],
     players: list[Player],
     seed: int,
-    retries: int,
     title: str,
 ) -> list[T]:
     kinds = {player: player.kind for player in players}
     cores = {kind: player.core for player, kind in kinds.items()}
-    shares = share_out(jobs, list(cores), seed, lambda task, kind: cores[kind].can_start(task))
+    shares = share_out(jobs, cores, seed)
     backlogs = {
         kind: Backlog((job for job in share if job not in episodes), [p for p in players if kinds[p] == kind])
         for kind, share in shares.items()
@@ -124,8 +134,7 @@ def _play_missing(
 
         def work(player: Player) -> None:
             for job, following in backlogs[kinds[player]].of(player):
-                episode = player.play(job, following, retries)
-                episodes[job] = keep(episode, player)
+                episode, episodes[job] = play(player, job, following)
                 advance(1)
                 if job not in tried_before:
                     health.note(episode)

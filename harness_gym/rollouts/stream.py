@@ -39,8 +39,7 @@ class Stream:
         """Each future runs from the start of its episode. The jobs differ, and have one seed."""
         health = Health(jobs, len(self._players))
         orders = {job: _Order(job, policy, health, Future()) for job in jobs}
-        seed, cores = jobs[0].seed if jobs else 0, self._cores
-        shares = share_out(list(jobs), list(cores), seed, lambda task, kind: cores[kind].can_start(task))
+        shares = share_out(jobs, self._cores, jobs[0].seed if jobs else 0)
         with self._changed:
             for kind, share in shares.items():
                 if urgent:
@@ -73,7 +72,9 @@ class Stream:
                 result.set_running_or_notify_cancel()
                 likely_next = queue[min(len(self._players), len(queue)) - 1].job if queue else None
             try:
-                health.note(episode := player.play(job, likely_next, RETRIES))
+                episode = player.play(job, likely_next, RETRIES)
+                if not job.fork:  # One that fails costs only itself.
+                    health.note(episode)
                 if not queue:
                     player.leave()
                 result.set_result(episode)

@@ -47,4 +47,5 @@ def variables(runtimes: Sequence[Runtime], *more_folders: str) -> dict[str, str]
         "SHELL": "/bin/bash",
         "LANG": "C.UTF-8",
         "TZ": "UTC",
+        "PYTHONHASHSEED": "0",  # Or else the order of a set would differ in a replay.
     }

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
@@ -116,7 +116,7 @@ class OnPolicyTrainer(ABC, Generic[S]):
                 self._validate_anew()
             logged["learning_rate"] = self.learner.learning_rate
             log = at_end.enter_context(logging_to(folder, "episodes", self._history, logged))
-            batches = self._collector.batches(self._collected, self._played, episodes)
+            batches = self._collector.batches(self._collected, self._played, episodes, self._earlier)
             waiting_since = time.monotonic()
             for batch in at_end.enter_context(closing(batches)):
                 number, self._by_call = len(self._history) + 1, {}
@@ -264,14 +264,21 @@ class OnPolicyTrainer(ABC, Generic[S]):
         """The metrics of the model after each count of batches, from 0."""
         return [self._at_start, *self._history]
 
+    def _earlier(self, task_id: str) -> Iterator[Episode]:
+        return self.archive.earlier(task_id, before=len(self._history) + 1)
+
     def _learn_from(self, batch: Batch, waiting_since: float, symptoms: Symptoms) -> Metrics:
         started, valid = time.monotonic(), valid_ones(batch.played)
         symptoms.note(valid)
         metrics = {
             "episodes": self._played + len(batch.played),
             "invalid": len(batch.played) - len(valid),
-            **describe(valid),
+            # Branches begin where it is close, so they would bias the scores.
+            **describe([episode for episode in valid if not episode.branch]),
         }
+        if self._settings.forks:
+            metrics["branches"] = sum(bool(episode.branch) for episode in valid)
+            metrics["sampled_tokens"] = describe(valid)["sampled_tokens"]
         if self._settings.refills:
             metrics["refilled"] = len(batch.played) - len(batch.kept)
         if self._settings.max_staleness:
