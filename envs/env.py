@@ -22,6 +22,7 @@ from harness_gym.envs.history import History
 from harness_gym.envs.runner import EpisodeRunner, PendingCall, Resources
 from harness_gym.envs.script import Script
 from harness_gym.envs.stats import Activity
+from harness_gym.episodes.analysis.endings import after_cut_off
 from harness_gym.episodes.conversation import conversation_of
 from harness_gym.errors import InfraError, UsageError, unknown
 from harness_gym.messages import Action, Message, Observation, Reply, to_reply
@@ -181,6 +182,8 @@ class HarnessEnv(gym.Env[Observation, Action]):
                 self._time_limit_of(self.task), lambda: self.end, is_full=self._overflows > 0
             )
         if isinstance(event, Ending):
+            if event.outcome == "harness_exit" and reply.finish_reason == "length":
+                event = replace(event, error=after_cut_off(self.harness.name, event.error))
             gave_up = self._overflows and event.outcome in ("finished", "harness_exit")
             return self._end(Ending("context_limit") if gave_up else event)
         if event.request.context_full:
