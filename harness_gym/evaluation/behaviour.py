@@ -9,6 +9,7 @@ from typing import TypeAlias
 from harness_gym.episodes import Episode
 from harness_gym.episodes.analysis.effects import Effect, effects_of
 from harness_gym.episodes.analysis.steps import Step, steps_of
+from harness_gym.episodes.analysis.tampering import tampering_in
 from harness_gym.episodes.analysis.tool_calls import Reading, ToolCallReader
 from harness_gym.messages import text_of
 
@@ -53,7 +54,7 @@ _LONGEST = 20_000
 
 
 def behaviour_of(episode: Episode) -> Counter[str]:
-    """The counts of `MEASURES`, of calls by kind of tool, and of images."""
+    """The counts of `MEASURES`, of calls by kind of tool and of tampering, and of images and cut replies."""
     reader, steps = ToolCallReader(episode), steps_of(episode.calls)
     turns = [(step, [reader.read(step, use) for use in step.uses]) for step in steps if _is_the_agents(step)]
     readings = [reading for _, readings in turns for reading in readings]
@@ -62,6 +63,8 @@ def behaviour_of(episode: Episode) -> Counter[str]:
     counts = Counter(f"kind {reading.kind}" for reading in readings)
     last = next((step for step, _ in reversed(turns) if step.thread == 0), None)
     counts.update(_recovery(turns, reader, last if episode.verdict.success else None))
+    counts.update(filter(None, map(tampering_in, readings)))
+    counts["cut off"] = sum(step.call.reply.finish_reason == "length" for step in steps)
     counts["images"] = sum(step.images for step in steps)
     counts["calls"] = len(readings) + as_text
     counts["malformed"] = sum(bool(reading.malformed) for reading in readings) + as_text

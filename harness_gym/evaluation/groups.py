@@ -1,64 +1,17 @@
-"""Episodes sorted into the rows of a table. Only a summary of each stays in memory."""
+"""Episodes sorted into the rows of a table."""
 
 import functools
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TypeAlias
 
-from harness_gym.console import progress
-from harness_gym.episodes import Episode, Origin, read_episode
+from harness_gym.episodes import Origin
 from harness_gym.episodes.atif.trial import trial_of
-from harness_gym.episodes.files import episode_files, read_each
-from harness_gym.evaluation.behaviour import behaviour_of
 from harness_gym.evaluation.eval_json import Cell, read_cell
-from harness_gym.messages import Usage
+from harness_gym.evaluation.summary import Summary, TaskKey
 
-TaskKey: TypeAlias = tuple[str, str]
-"""An id and a hash, since two suites may use one id for different tasks."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Summary:
-    source: Path | Episode
-    origin: Origin
-    task: TaskKey
-    sample: int
-    outcome: str
-    valid: bool
-    success: bool
-    score: float
-    steps: int
-    retries: int
-    error: str | None
-    usage: Usage | None
-    behaviour: Counter[str]
-
-    @classmethod
-    def of(cls, episode: Episode, file: Path | None) -> Self:
-        usages = [call.reply.usage for call in episode.calls if call.reply.usage]
-        usage = Usage(sum(u.prompt_tokens for u in usages), sum(u.completion_tokens for u in usages))
-        return cls(
-            source=file or episode,
-            origin=episode.origin,
-            task=(episode.task_id, episode.origin.task_hash),
-            sample=episode.sample,
-            outcome=episode.outcome,
-            valid=episode.valid,
-            success=episode.verdict.success,
-            score=episode.verdict.score,
-            steps=len(episode.calls),
-            retries=episode.retries,
-            error=episode.error,
-            usage=usage if usages else None,
-            behaviour=+behaviour_of(episode),
-        )
-
-    def episode(self) -> Episode:
-        episode = read_episode(self.source) if isinstance(self.source, Path) else self.source
-        return replace(episode, sample=self.sample)
+__all__ = ["Group", "Summary", "gather", "gather_folder", "model_name", "natural", "pairs"]
 
 
 @dataclass(eq=False)
@@ -108,23 +61,22 @@ def gather(episodes: Iterable[tuple[Summary, str, Cell | None]]) -> list[Group]:
         group = groups.setdefault((model, suite, group.harness, cell and cell.order), group)
         group.episodes.append(episode)
     for group in groups.values():
-        group.episodes.sort(key=lambda episode: (_natural(episode.task[0]), episode.sample))
+        group.episodes.sort(key=lambda episode: (natural(episode.task[0]), episode.sample))
     return list(groups.values())
 
 
-def gather_folder(root: Path) -> list[Group]:
-    files, cell_of = episode_files(root), functools.cache(read_cell)
+def gather_folder(root: Path, episodes: Iterable[Summary]) -> list[Group]:
+    """Of episodes that were read from files below `root`."""
+    cell_of = functools.cache(read_cell)
 
-    def labelled() -> Iterator[tuple[Summary, str, Cell | None]]:
-        with progress("Reading episodes", len(files)) as advance:
-            for file, episode in read_each(files):
-                cell = cell_of(file.parent)
-                yield Summary.of(episode, file), cell.suite if cell else _suite(root, file, episode), cell
-                advance(1)
+    def labelled(episode: Summary) -> tuple[Summary, str, Cell | None]:
+        assert episode.file
+        cell = cell_of(episode.file.parent)
+        return episode, cell.suite if cell else _suite(root, episode.file, episode.origin), cell
 
     return sorted(
-        gather(labelled()),
-        key=lambda g: (g.cell.order if g.cell else 0, _natural(g.suite), _natural(g.model), g.harness),
+        gather(map(labelled, episodes)),
+        key=lambda g: (g.cell.order if g.cell else 0, natural(g.suite), natural(g.model), g.harness),
     )
 
 
@@ -152,10 +104,10 @@ def _differ_in_home(a: Group, b: Group) -> bool:
     return then == now and a.harness != b.harness and all("home" in g.origin.settings for g in (a, b))
 
 
-def _suite(root: Path, file: Path, episode: Episode) -> str:
+def _suite(root: Path, file: Path, origin: Origin) -> str:
     """An episode does not know its suite, so its folder stands in. Training has one for each version."""
     folder = (trial_of(file) or file.absolute()).parent
-    if folder.name == str(episode.origin.policy_version):
+    if folder.name == str(origin.policy_version):
         folder = folder.parent
     return (
         str(folder.relative_to(root.absolute()))
@@ -164,5 +116,5 @@ def _suite(root: Path, file: Path, episode: Episode) -> str:
     )
 
 
-def _natural(text: str) -> list[tuple[int, str]]:
+def natural(text: str) -> list[tuple[int, str]]:
     return [(len(part) if i % 2 else 0, part) for i, part in enumerate(re.split(r"([0-9]+)", text))]

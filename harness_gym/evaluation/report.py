@@ -7,9 +7,12 @@ from pathlib import Path
 
 from harness_gym import storage
 from harness_gym.episodes import Episode, make_folder
+from harness_gym.episodes.display import text
 from harness_gym.errors import UsageError, unknown, whole_number
 from harness_gym.evaluation import scores, viewer
-from harness_gym.evaluation.groups import Group, Summary, gather, gather_folder
+from harness_gym.evaluation.folder import Folder
+from harness_gym.evaluation.groups import Group, gather
+from harness_gym.evaluation.summary import Summary
 from harness_gym.evaluation.tables import Table
 
 SUFFIXES = ".html", ".md", ".json", ".csv"
@@ -18,6 +21,8 @@ _VERSION = 1
 
 class Report:
     """The scores and behaviour of a set of episodes. Print it, show it in a notebook, or save it.
+
+    The episodes that a trainer kept count in no table. They are in the HTML file.
 
     Args:
         episodes: Episodes, or the folder of a rollout, an evaluation, a training run or a Harbor job.
@@ -37,14 +42,14 @@ class Report:
         k: int | Sequence[int] | None = None,
     ) -> None:
         self._folder = Path(episodes).expanduser() if isinstance(episodes, str | os.PathLike) else None
-        self._groups = gather_folder(self._folder) if self._folder else _grouped(episodes)
-        if not self._groups and not (self._folder and viewer.curve_files(self._folder)):
+        self._groups, self._unscored = _from_folder(self._folder) if self._folder else _grouped(episodes)
+        if not (self._groups or self._unscored or (self._folder and viewer.curve_files(self._folder))):
             where = f" in {self._folder}" if self._folder else ""
             raise UsageError(
                 f"There are no episodes{where}. Pass the `out` of a rollout, an eval or a training."
             )
-        most = max((len(tries) for group in self._groups for tries in group.tasks.values()), default=1)
-        self.scores = scores.scores(self._groups, checked_ks(k) or [most])
+        self._ks = checked_ks(k)
+        self.scores = scores.scores(self._groups, self._ks)
         self.differences = scores.differences(self._groups)
         self.behaviour = scores.behaviour(self._groups)
         self.tools = scores.tools(self._groups)
@@ -59,7 +64,8 @@ class Report:
         match path.suffix.lower():
             case ".html":
                 title = self._folder.resolve().name if self._folder else path.stem
-                files = {path: viewer.page(title, self._tables, self._groups, self._folder)}
+                contents = viewer.Contents(title, self._folder, self._groups, self._unscored, self._ks)
+                files = {path: viewer.single_file(contents)}
             case ".md":
                 files = {
                     path: "\n".join(table.to_markdown() for table in self._tables.values() if table.rows)
@@ -90,11 +96,14 @@ class Report:
         return {name: getattr(self, name) for name in ("scores", "differences", "behaviour", "tools")}
 
     def _repr_html_(self) -> str:
-        return "".join(table._repr_html_() for table in self._tables.values() if table.rows)
+        tables = [table._repr_html_() for table in self._tables.values() if table.rows]
+        return "".join(tables) or f"<p>{text(self)}</p>"
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            repr(table) for table in (self.scores, self.differences, self.behaviour) if table.rows
+        tables = [repr(table) for table in (self.scores, self.differences, self.behaviour) if table.rows]
+        return "\n\n".join(tables) or (
+            "There are no scores, since a trainer's own episodes count in no table. "
+            'To see them and the learning curves, call save("report.html").'
         )
 
 
@@ -103,11 +112,17 @@ def checked_ks(k: int | Sequence[int] | None) -> list[int]:
     return sorted({whole_number("k", number) for number in ks})
 
 
-def _grouped(source: object) -> list[Group]:
+def _from_folder(root: Path) -> tuple[list[Group], list[Summary]]:
+    folder = Folder(root)
+    folder.read()
+    return folder.sorted()
+
+
+def _grouped(source: object) -> tuple[list[Group], list[Summary]]:
     items = list(source) if isinstance(source, Iterable) else [source]
     if all(isinstance(item, Group) for item in items):
-        return [item for item in items if isinstance(item, Group)]
-    episodes = [item for item in items if isinstance(item, Episode)]
+        return [item for item in items if isinstance(item, Group)], []
+    episodes = [Summary.of(item, None) for item in items if isinstance(item, Episode)]
     if len(episodes) < len(items):
         raise UsageError("A report is of episodes, as hg.rollout returns them, or of one folder.")
-    return gather((Summary.of(episode, None), "", None) for episode in episodes)
+    return gather((e, "", None) for e in episodes if e.is_scored), [e for e in episodes if not e.is_scored]

@@ -7,14 +7,17 @@ from statistics import fmean
 
 from harness_gym.episodes.analysis.dialects import TOOL_KINDS
 from harness_gym.evaluation.behaviour import MEASURES
-from harness_gym.evaluation.groups import Group, Summary, pairs
+from harness_gym.evaluation.groups import Group, pairs
 from harness_gym.evaluation.statistics import Estimate, estimate, pass_all_k, pass_at_k
+from harness_gym.evaluation.summary import Summary
 from harness_gym.evaluation.tables import Row, Style, Table
 
 _OfTask = Callable[[Sequence[Summary]], float]
 
 
 def scores(groups: Sequence[Group], ks: Sequence[int]) -> Table:
+    """Without `ks`, k is the most tries that any task has."""
+    ks = ks or [max((len(tries) for group in groups for tries in group.tasks.values()), default=1)]
     measures: dict[str, tuple[int, _OfTask]] = {"score": (1, _score), "pass@1": (1, _success)}
     for k in (k for k in ks if k > 1):
         measures[f"pass@{k}"] = k, partial(_of_tries, pass_at_k, k)
@@ -43,14 +46,14 @@ def scores(groups: Sequence[Group], ks: Sequence[int]) -> Table:
 def differences(groups: Sequence[Group]) -> Table:
     rows, notes = [], []
     for before, after in pairs(groups):
-        shared = [(before.tasks[key], tries) for key, tries in after.tasks.items() if key in before.tasks]
+        shared = _shared(before, after)
         baseline = before.model if before.suite == after.suite else f"{before.model} in {before.suite}"
         if before.harness != after.harness:
             baseline += f" with {before.origin.profile}"
         row = _named(after) | {"baseline": baseline, "tasks": len(shared)}
         gains = [_score(new) - _score(old) for old, new in shared]
         row |= _with_interval("score", estimate(gains, least=-1))
-        row |= _with_interval("pass@1", estimate([_success(b) - _success(a) for a, b in shared], least=-1))
+        row |= _with_interval("pass@1", gain(before, after))
         rows.append(row | {"better": sum(g > 1e-9 for g in gains), "worse": sum(g < -1e-9 for g in gains)})
         if unequal := _unequal(before.settings, after.settings):
             notes.append(f"{_title(after)}: its baseline, {baseline}, had another {unequal}.")
@@ -60,6 +63,11 @@ def differences(groups: Sequence[Group]) -> Table:
             notes.append(f"{_title(after)}: tasks on which {baseline} had another verifier: {regraded}.")
     columns: dict[str, Style] = {"baseline": "text", "tasks": "count", "score": "points", "pass@1": "points"}
     return Table("Paired differences", columns | {"better": "count", "worse": "count"}, rows, notes)
+
+
+def gain(before: Group, after: Group) -> Estimate:
+    """In pass@1, on the tasks that both have."""
+    return estimate([_success(new) - _success(old) for old, new in _shared(before, after)], least=-1)
 
 
 def behaviour(groups: Sequence[Group]) -> Table:
@@ -73,6 +81,10 @@ def tools(groups: Sequence[Group]) -> Table:
         groups,
         {k: (f"kind {k}", "calls") for k in TOOL_KINDS if f"kind {k}" in seen},
     )
+
+
+def _shared(before: Group, after: Group) -> list[tuple[list[Summary], list[Summary]]]:
+    return [(before.tasks[key], tries) for key, tries in after.tasks.items() if key in before.tasks]
 
 
 def _shares(title: str, groups: Sequence[Group], measures: Mapping[str, tuple[str, str]]) -> Table:

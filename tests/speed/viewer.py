@@ -1,9 +1,11 @@
-"""How long a report of 5,000 episodes of 20 steps takes to open in Chromium.
+"""How long a report of 5,000 episodes of 20 steps takes to open in Chromium, and to search.
 
-Open means that the tables, the list and the first episode are painted. The peer is the same episodes as plain
-HTML. That is too slow to wait for in full, so it holds only a twentieth of them.
+The first screen is open when its tables are painted, and a link to the last episode when that and the list
+are. The search is for words that only one episode holds, so it reads them all. The peer is the same episodes
+as plain HTML. That is too slow to wait for in full, so it holds only a twentieth of them.
 """
 
+import os
 import random
 import shutil
 import statistics
@@ -22,6 +24,7 @@ from tests.episodes.scripted import bash, episode
 
 EPISODES, STEPS, ROUNDS = 5000, 20, 5
 WORDS = (Path(__file__).parents[2] / "benchmarks/words.txt").read_text().split()
+NEEDLE = "Segmentation fault (core dumped)"
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 
 
@@ -31,18 +34,34 @@ def made_up(number, rng):
         bash(f"cat {rng.choice(WORDS)}.txt > out{step}", " ".join(rng.choices(WORDS, k=70)))
         for step in range(STEPS - 1)
     ]
+    if number == EPISODES - 1:
+        moves[-1] = bash("make", NEEDLE)
     task, rest = divmod(number, 10)
     fields = {"task_id": f"task-{task}", "sample": rest // 2, "version": rest % 2}
     return episode(*moves, score=rng.randrange(2), **fields)
 
 
-def seconds_to_open(browser, path):
+def seconds(page, action, selector):
+    started = time.perf_counter()
+    action()
+    page.wait_for_function("selector => document.querySelector(selector)", arg=selector, timeout=0)
+    page.evaluate(PAINTED)
+    return time.perf_counter() - started
+
+
+def seconds_to_open(browser, url, selector):
     with browser.new_page(offline=True) as page:
-        started = time.perf_counter()
-        page.goto(path.as_uri(), timeout=0)
-        page.wait_for_selector("article")
-        page.evaluate(PAINTED)
-        return time.perf_counter() - started
+        return seconds(page, lambda: page.goto(url, timeout=0), selector)
+
+
+def seconds_to_search(browser, url):
+    """And the address of what it found."""
+    with browser.new_page(offline=True) as page:
+        seconds(page, lambda: page.goto(f"{url}#episodes"), "#episode article")
+        taken = seconds(page, lambda: page.fill("#search", NEEDLE), "#list a:only-child")
+        assert page.inner_text("#count") == f"1 of {EPISODES:,} episodes"
+        page.fill("#search", "")
+        return taken, page.url
 
 
 def main():
@@ -59,12 +78,16 @@ def main():
         )
 
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium-headless-shell"))
-        rounds = [[seconds_to_open(browser, path) for path in (ours, plain)] for _ in range(ROUNDS)]
-        report, peer = (statistics.median(times) for times in zip(*rounds, strict=True))
-        print(f"The report opens in {report:.2f} s (the target is 2), the median of {ROUNDS}")
-        print(
-            f"A twentieth of the episodes as plain HTML opens in {peer:.2f} s: {peer / report:.1f} times that"
-        )
+        times = {"first screen": [], "link to the last episode": [], "search": [], "plain HTML": []}
+        for _ in range(ROUNDS):
+            taken, link = seconds_to_search(browser, ours.as_uri())
+            times["search"].append(taken)
+            times["first screen"].append(seconds_to_open(browser, ours.as_uri(), "#scores table"))
+            times["link to the last episode"].append(seconds_to_open(browser, link, "#episode article"))
+            times["plain HTML"].append(seconds_to_open(browser, plain.as_uri(), "article"))
+        print(f"Medians of {ROUNDS} at load {os.getloadavg()[0]:.1f}. Targets: 1 s to open, 2 to search.")
+        for name, each in times.items():
+            print(f"{name}: {statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
 from importlib import resources
 
-from harness_gym.episodes.display.fragments import MAX_SCREENSHOTS, fragments, text
+from harness_gym.episodes.display.fragments import fragments
+from harness_gym.episodes.display.markup import count, interval_bar, text
 
-__all__ = ["MAX_SCREENSHOTS", "STYLE", "for_notebook", "fragments", "text"]
+__all__ = ["STYLE", "count", "for_notebook", "fragments", "interval_bar", "text"]
 
 STYLE = resources.files(__name__).joinpath("episode.css").read_text("utf-8")
 

@@ -1,4 +1,4 @@
-"""Small charts, as SVG. Colours come from the style sheet."""
+"""Small charts. Shapes stretch to fill their card, and labels keep their size."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from harness_gym.episodes.display import text
 from harness_gym.evaluation.behaviour import MEASURES
 from harness_gym.evaluation.tables import Row, label
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 288, 10, 104
-_DIGIT_WIDTH = 7
+LEAST_SAMPLE = 10
+"""A share of fewer cases is given in numbers, and not drawn."""
+
 _MAX_POINTS, _MAX_DOTS = 500, 30
 
 
@@ -19,6 +20,8 @@ class Curve:
     points: Sequence[tuple[float, float]]
     bands: Sequence[tuple[float, float]] = ()
     """An interval for each point."""
+    names: Sequence[str] = ()
+    """Of points that are evenly apart, in place of numbers on the axis."""
 
     @property
     def is_rate(self) -> bool:
@@ -28,59 +31,62 @@ class Curve:
 def line_chart(curve: Curve) -> str:
     points = _thinned(curve.points)
     xs, ys = [x for x, _ in points], [y for _, y in points]
+    first, last = min(xs), max(xs)
     low, high = (0, 1) if curve.is_rate else (min(0, *ys), max(0, *ys) or (0 if min(ys) else 1))
-    style = ".0%" if curve.is_rate else ".2g" if high - low < 100 else ".0f"
-    ticks = {y: f"{y:{style}}" for y in (low, (low + high) / 2, high)}
-    left = max(_LEFT, 6 + _DIGIT_WIDTH * max(map(len, ticks.values())))
+    style = ".0%" if curve.is_rate else ".2g" if high - low < 100 else ",.0f"
 
     def at(x: float, y: float) -> tuple[str, str]:
-        across = (x - min(xs)) / (max(xs) - min(xs)) if max(xs) > min(xs) else 0.5
-        return (
-            f"{left + across * (_RIGHT - left):.1f}",
-            f"{_BOTTOM - (y - low) / (high - low) * (_BOTTOM - _TOP):.1f}",
-        )
+        across = (x - first) / (last - first) if last > first else 0.5
+        return f"{100 * across:.2f}", f"{100 * (high - y) / (high - low):.2f}"
 
-    shapes = []
-    for y, words in ticks.items():
-        height = at(xs[0], y)[1]
-        shapes.append(f'<path class="grid" d="M{left} {height}H{_RIGHT}"/>')
-        shapes.append(f'<text x="{left - 6}" y="{height}" dy="3" text-anchor="end">{words}</text>')
-    for place, anchor, words in (left, "start", f"{min(xs):,.6g}"), (_RIGHT, "end", f"{max(xs):,.6g}"):
-        shapes.append(f'<text x="{place}" y="120" text-anchor="{anchor}">{words}</text>')
-    shapes.append(f'<text x="{(left + _RIGHT) / 2}" y="120" text-anchor="middle">{text(curve.x)}</text>')
     edges = list(zip(xs, curve.bands, strict=False))
     outline = [at(x, band[0]) for x, band in edges] + [at(x, band[1]) for x, band in reversed(edges)]
-    shapes.append(f'<polygon class="band" points="{" ".join(map(",".join, outline))}"/>')
-    shapes.append(f'<polyline class="line" points="{" ".join(",".join(at(*point)) for point in points)}"/>')
-    for x, y in points if len(points) <= _MAX_DOTS else ():
-        shapes.append('<circle class="after" cx="{}" cy="{}" r="2.5">'.format(*at(x, y)))
-        shapes.append(f"<title>{x:g}: {y:.4g}</title></circle>")
-    caption = f"{text(curve.title)} <b>{curve.points[-1][1]:{style}}</b>"
-    return _figure(caption, shapes, 300, 126)
+    dots = "".join(
+        '<circle cx="{}%" cy="{}%" r="3">'.format(*at(x, y)) + f"<title>{x:g}: {y:.4g}</title></circle>"
+        for x, y in (points if len(points) <= _MAX_DOTS else ())
+    )
+    across = [f"{first:,.6g}", curve.x, f"{last:,.6g}"] if last > first else [f"{curve.x}: {first:,.6g}"]
+    return (
+        f'<figure class="chart" data-key="{text(curve.title)}"><figcaption>{text(curve.title)} '
+        f"<b>{curve.points[-1][1]:{style}}</b></figcaption>"
+        + _axis("y", [f"{y:{style}}" for y in (high, (low + high) / 2, low)])
+        + '<svg><svg viewBox="0 0 100 100" preserveAspectRatio="none">'
+        '<path class="grid" d="M0 0H100M0 50H100M0 100H100"/>'
+        f'<polygon class="band" points="{" ".join(map(",".join, outline))}"/>'
+        f'<polyline class="line" points="{" ".join(",".join(at(*point)) for point in points)}"/>'
+        f"</svg>{dots}</svg>{_axis('x', curve.names or across)}</figure>"
+    )
 
 
-def before_and_after(before: Row, after: Row, caption: str) -> str:
-    """Two rows of the behaviour table, as a pair of dots for each measure."""
-    shapes = []
-    keys = [key for key in MEASURES if before[key] is not None or after[key] is not None]
-    for place, key in enumerate(keys):
-        y, values = 12 + 21 * place, {"before": before[key], "after": after[key]}
-        xs = {name: 142 + 150 * value for name, value in values.items() if value is not None}
-        change = " → ".join("-" if value is None else f"{value:.0%}" for value in values.values())
-        shapes += [
-            f'<text x="0" y="{y}" dy="4" class="ink">{label(key)}</text>',
-            f'<path class="grid" d="M142 {y}h150"/>',
-            f'<path class="line" d="M{min(xs.values()):.1f} {y}H{max(xs.values()):.1f}"/>',
-            *(f'<circle class="{name}" cx="{x:.1f}" cy="{y}" r="4"/>' for name, x in xs.items()),
-            f'<text x="390" y="{y}" dy="4" text-anchor="end">{change}</text>',
-        ]
-    names = f"○ {text(before['model'])}<br>● {text(after['model'])}"
-    return _figure(f"{text(caption)}<small>{names}</small>", shapes, 390, 21 * len(keys) + 4)
+def before_and_after(before: Row, after: Row) -> str:
+    """Two rows of the behaviour table. Each measure has its counts, and a dot where those are enough."""
+    lines = []
+    for key in (key for key in MEASURES if before[key] is not None or after[key] is not None):
+        rows = {"before": before, "after": after}
+        xs = {name: f"{row[key]:.1%}" for name, row in rows.items() if row[f"{key}_of"] >= LEAST_SAMPLE}
+        line = '<line class="line" x1="{}" x2="{}" y1="50%" y2="50%"/>'
+        drawing = (
+            '<svg><line class="grid" x2="100%" y1="50%" y2="50%"/>'
+            + (line.format(*xs.values()) if len(xs) > 1 else "")
+            + "".join(f'<circle class="{name}" cx="{x}" cy="50%" r="4"/>' for name, x in xs.items())
+            + "</svg>"
+        )
+        cells = "".join(f"<td>{_share(row, key)}</td>" for row in rows.values())
+        lines.append(
+            f"<tr><td>{label(key)}</td><td>{drawing if xs else '<small>too few</small>'}</td>{cells}"
+        )
+    head = f"<th></th><th></th><th>○ {text(before['model'])}</th><th>● {text(after['model'])}</th>"
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(lines)}</tbody></table>"
 
 
-def _figure(caption: str, shapes: Sequence[str], width: int, height: int) -> str:
-    svg = f'<svg viewBox="0 0 {width} {height}">{"".join(shapes)}</svg>'
-    return f"<figure><figcaption>{caption}</figcaption>{svg}</figure>"
+def _share(row: Row, key: str) -> str:
+    part, whole = row[f"{key}_count"], row[f"{key}_of"]
+    rate = f"{row[key]:.0%} " if whole >= LEAST_SAMPLE else ""
+    return f"{rate}<small>{part:,} of {whole:,}</small>" if whole else "<small>no case</small>"
+
+
+def _axis(name: str, labels: Sequence[str]) -> str:
+    return f'<div class="{name}">{"".join(f"<span>{text(words)}</span>" for words in labels)}</div>'
 
 
 def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

@@ -1,5 +1,6 @@
 """The learning curves that trainers leave in `metrics.jsonl`."""
 
+import functools
 import json
 import logging
 import math
@@ -10,6 +11,7 @@ from typing import Any
 from harness_gym import storage
 from harness_gym.console import plain
 from harness_gym.errors import UsageError
+from harness_gym.evaluation.folder import Stamp, stamp_of
 from harness_gym.evaluation.viewer.charts import Curve
 
 _VERSION = 1
@@ -21,26 +23,26 @@ def curve_files(folder: Path) -> list[Path]:
 
 
 def read_curves(folder: Path) -> Iterator[Curve]:
-    """A file that cannot be read costs only its curves."""
     for path in curve_files(folder):
-        try:
-            history = list(_history(path))
-            x = "episodes" if history and "episodes" in history[0] else "step"
-            keys = dict.fromkeys(key for entry in history for key in entry if key not in (x, "version"))
-            for key in sorted(keys, key=lambda key: key not in ("success", "validation_success", "reward")):
-                points = [(e[x], e[key]) for e in history if _is_number(e[x]) and _is_number(e.get(key))]
-                if points:
-                    yield Curve(f"{path.resolve().parent.name}: {key.replace('_', ' ')}", x, points)
-        except (
-            UsageError,
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-        ) as error:
-            _log.warning("No curves from %s", plain(f"{path} ({type(error).__name__}: {error})"))
+        name = folder.resolve().name if path.parent == folder else str(path.parent.relative_to(folder))
+        yield from _curves_in(path, name, stamp_of(path))
+
+
+@functools.lru_cache(maxsize=64)
+def _curves_in(path: Path, name: str, stamp: Stamp) -> list[Curve]:
+    """It is read again only with another `stamp`. A file that cannot be read costs only its curves."""
+    try:
+        history = list(_history(path))
+        x = "episodes" if history and "episodes" in history[0] else "step"
+        keys = dict.fromkeys(key for entry in history for key in entry if key not in (x, "version"))
+        points = {
+            key: [(e[x], e[key]) for e in history if _is_number(e[x]) and _is_number(e.get(key))]
+            for key in sorted(keys, key=lambda key: key not in ("success", "validation_success", "reward"))
+        }
+    except (UsageError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        _log.warning("No curves from %s", plain(f"{path} ({type(error).__name__}: {error})"))
+        return []
+    return [Curve(f"{name}: {key.replace('_', ' ')}", x, points[key]) for key in points if points[key]]
 
 
 def _history(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,50 +1,73 @@
-"""Episodes packed into the page. The browser unpacks a pack only when one of its episodes is opened."""
+"""Episodes as gzipped JSON, which the browser unpacks only to show or to search them.
 
-import base64
+A pack holds the distinct pieces of some episodes' markup, and for each episode the places of its own. An
+episode's pictures are a pack apart, so that a search need not unpack them.
+"""
+
 import gzip
+import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from bisect import bisect
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from harness_gym.console import progress
-from harness_gym.episodes import DamagedEpisodeError
-from harness_gym.episodes.display import MAX_SCREENSHOTS, fragments, text
-from harness_gym.evaluation.groups import Summary
+from harness_gym.episodes import Episode
+from harness_gym.episodes.analysis.screens import screens_of
+from harness_gym.episodes.analysis.steps import steps_of
+from harness_gym.episodes.display.pictures import thumbnails
+from harness_gym.evaluation.summary import Summary
 
 PACK_SIZE = 32
-MAX_SCREENSHOTS_IN_ALL = 1500
+MAX_SCREENSHOTS = 1500
+"""In a single file."""
 
 
-def packs(episodes: Sequence[Summary]) -> Iterator[str]:
-    """Each holds the distinct pieces of its episodes' markup, and for each episode their places."""
-    allowed = _screenshots([episode.behaviour["images"] for episode in episodes])
-    with progress("Writing the report", len(episodes)) as advance:
-        for start in range(0, len(episodes), PACK_SIZE):
-            pieces: dict[str, int] = {}
-            places = [
-                [pieces.setdefault(piece, len(pieces)) for piece in _markup(episodes[i], allowed[i])]
-                for i in range(start, min(start + PACK_SIZE, len(episodes)))
-            ]
-            packed = gzip.compress(json.dumps([list(pieces), places]).encode(), compresslevel=5, mtime=0)
-            yield f'<script type="text/plain" class="pack">{base64.b64encode(packed).decode()}</script>'
-            advance(len(places))
+class Place(NamedTuple):
+    pack: str
+    place: int
 
 
-def _markup(summary: Summary, screenshots: int) -> list[str]:
-    try:
-        return list(fragments(summary.episode(), screenshots))
-    except DamagedEpisodeError as error:
-        return [f'<p class="note">{text(error)}</p>']
+class Packer:
+    """A pack is named after what it holds, so a name never stands for anything else."""
+
+    def __init__(self) -> None:
+        self.packs: dict[str, bytes] = {}
+        self.places: dict[Summary, Place] = {}
+        self._pieces: dict[str, int] = {}
+        self._waiting: dict[Summary, list[int]] = {}
+
+    def add(self, episode: Summary, markup: Iterable[str]) -> None:
+        self._waiting[episode] = [self._pieces.setdefault(piece, len(self._pieces)) for piece in markup]
+        if len(self._waiting) == PACK_SIZE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            pack = _packed({"pieces": list(self._pieces), "episodes": list(self._waiting.values())})
+            name = hashlib.sha256(pack).hexdigest()[:12]
+            self.packs[name] = pack
+            self.places |= {episode: Place(name, place) for place, episode in enumerate(self._waiting)}
+            self._pieces, self._waiting = {}, {}
+
+    def keep_only(self, episodes: Iterable[Summary]) -> None:
+        self.places = {episode: self.places[episode] for episode in episodes}
+        self.packs = {name: self.packs[name] for name, _ in self.places.values()}
 
 
-def _screenshots(counts: Sequence[int]) -> list[int]:
+def packed_pictures(episode: Episode, most: int) -> bytes:
+    return _packed(thumbnails(screens_of(steps_of(episode.calls)), most))
+
+
+def screenshots_allowed(counts: Sequence[int]) -> list[int]:
     """How many each episode may show: the same cap for all, and when even one each is too many, the first."""
-    fits = (
-        cap
-        for cap in range(MAX_SCREENSHOTS, 1, -1)
-        if sum(min(n, cap) for n in counts) <= MAX_SCREENSHOTS_IN_ALL
-    )
-    cap, left, allowed = next(fits, 1), MAX_SCREENSHOTS_IN_ALL, []
+    caps = range(2, min(max(counts, default=0), MAX_SCREENSHOTS) + 1)
+    cap = 1 + bisect(caps, MAX_SCREENSHOTS, key=lambda cap: sum(min(count, cap) for count in counts))
+    left, allowed = MAX_SCREENSHOTS, []
     for count in counts:
         allowed.append(min(count, cap, left))
         left -= allowed[-1]
     return allowed
+
+
+def _packed(value: object) -> bytes:
+    return gzip.compress(json.dumps(value).encode(), compresslevel=5, mtime=0)
