@@ -29,6 +29,7 @@ nav:
       - guides/rollouts.md
       - guides/evaluate.md
       - guides/train.md
+      - guides/branching.md
       - guides/sft-data.md
       - guides/own-agent.md
       - guides/serve.md

@@ -1,9 +1,8 @@
 """Does RL learn tasks of many steps inside Codex, and does branching learn them from fewer tokens?
 
-python examples/many_steps.py [OUT] [RUN ...]     Run it again to resume. Without a RUN, it ends with the test.
+python examples/many_steps.py [OUT] [RUN ...]     Run it again to resume. Without a RUN, it also tests.
 """
 
-import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +31,8 @@ def tasks(split: str) -> list[hg.Task]:
     """Those whose solutions take four or five calls, with only the tools that those use."""
     loaded = (hg.load_tasks(f"{family}:{split}") for family in FAMILIES)
     short = ([task for task in family if len(task.solution) <= MAX_STEPS] for family in loaded)
-    chosen = [task for in_turn in zip(*short, strict=False) for task in in_turn]
+    in_turn = zip(*short, strict=False) if split == "train" else short  # Training has as many of each.
+    chosen = [task for some in in_turn for task in some]
     return [replace(task, tools=[tool for tool in task.tools if uses(task, tool)]) for task in chosen]
 
 

@@ -58,7 +58,7 @@ class Task:
         page: What Browser-v0 opens: an address, a path in `site` or else in `workdir`, or an `hg.Page`.
         site: Makes a WSGI application from the state. Browser-v0 shows it at http://site.localhost.
         solution: Steps that solve the task. An `Answer` is added if the last step is none.
-        metadata: Anything else. We read only "family", in the reward wrappers.
+        metadata: Anything else. Episodes keep it, and reports sort by it. The reward wrappers read "family".
     """
 
     id: str
