@@ -44,7 +44,7 @@ def test_the_first_screen_names_the_stages_and_gives_the_gain(page, url):
     page.goto(url)
     assert page.locator("#scores td a").all_inner_texts()[:3] == list(runs.STAGES)
     assert rows(page, "#scores")[1].startswith(
-        "after SFT p v12 · ReAct 1 (lean) · test tasks 50.0% [25.0, 75.0] +54.5 [+10.5, +81.8]"
+        "after SFT v12 · ReAct 1 (lean) · test tasks 50.0% [25.0, 75.0] +54.5 [+10.5, +81.8]"
     )
     assert page.inner_text(".headline") == (
         "+100.0 points of pass@1 from “at the start” to “after GRPO”. "
@@ -67,15 +67,15 @@ def test_the_first_screen_names_the_stages_and_gives_the_gain(page, url):
 
 def test_behaviour_has_counts_and_draws_only_what_has_enough_cases(page, url, publish, tmp_path):
     page.goto(url)
-    assert "self-verification 0% 0 of 10 100% 12 of 12" in rows(page, "#changes")
-    assert "false success claims 100% 10 of 10 1 of 1" in rows(page, "#changes")
+    assert "self-verification checked its last change 0% 0 of 10 100% 12 of 12" in rows(page, "#changes")
+    assert "false success claims of failures with an answer 100% 10 of 10 1 of 1" in rows(page, "#changes")
     claims = page.locator("#changes tr", has_text="false success claims")
     assert (claims.locator("circle").count(), claims.locator(".line").count()) == (1, 0)
 
     save_episode(episode(answer="No.", score=0, version=0), tmp_path / "0")
     save_episode(episode(answer="Done.", score=0, version=1), tmp_path / "1")
     page.goto(publish(tmp_path))
-    assert "false success claims too few 0 of 1 1 of 1" in rows(page, "#changes")
+    assert "false success claims of failures with an answer too few 0 of 1 1 of 1" in rows(page, "#changes")
     assert page.locator("#changes svg").count() == 0 and "may be chance" in page.inner_text(".headline")
 
 

@@ -3,6 +3,8 @@
 The first screen is open when its tables are painted, and a link to the last episode when that and the list
 are. The search is for words that only one episode holds, so it reads them all. The peer is the same episodes
 as plain HTML. That is too slow to wait for in full, so it holds only a twentieth of them.
+
+Then what `--watch` costs on the same episodes as files.
 """
 
 import os
@@ -17,7 +19,9 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 import harness_gym as hg
+from harness_gym.episodes import save_episode
 from harness_gym.episodes.display import STYLE, fragments
+from harness_gym.evaluation.viewer.live import LiveReport
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.episodes.scripted import bash, episode
@@ -64,6 +68,21 @@ def seconds_to_search(browser, url):
         return taken, page.url
 
 
+def watch(episodes, run):
+    def look(what):
+        started = time.process_time()
+        report.data()
+        print(f"--watch, {what}: {time.process_time() - started:.2f} CPU s")
+
+    report = LiveReport(run, [])
+    for each in episodes[:-1]:
+        save_episode(each, run / str(each.origin.policy_version))
+    look("the first look")
+    look("with nothing new")
+    save_episode(episodes[-1], run / str(episodes[-1].origin.policy_version))
+    look("with a new episode")
+
+
 def main():
     rng = random.Random(0)
     episodes = [made_up(number, rng) for number in range(EPISODES)]
@@ -88,6 +107,7 @@ def main():
         print(f"Medians of {ROUNDS} at load {os.getloadavg()[0]:.1f}. Targets: 1 s to open, 2 to search.")
         for name, each in times.items():
             print(f"{name}: {statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})")
+        watch(episodes, Path(folder) / "run")
 
 
 if __name__ == "__main__":

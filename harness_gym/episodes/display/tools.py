@@ -28,8 +28,8 @@ def _tool(function: Mapping[str, Any]) -> str:
 def _parameter(name: str, schema: Any, is_required: bool) -> str:
     rest = dict(schema) if isinstance(schema, dict) else {}
     kind, description = rest.pop("type", "any"), rest.pop("description", "")
-    facts = [text(kind), *["required"] * is_required, *([_json(rest)] if rest else [])]
-    return f"<b>{text(name)}</b> <i>{', '.join(facts)}</i> {text(description)}"
+    line = f"<b>{text(name)}</b> <i>{text(kind)}{', required' * is_required}</i> {text(description)}"
+    return f"{line}\n  <i>{_json(rest)}</i>" if rest else line
 
 
 def _json(value: object) -> str:

@@ -39,7 +39,7 @@ def sections(contents: Contents) -> dict[str, str]:
         "curves": _charts("Learning curves", top),
         "changes": _changes(dict(zip(groups, behaviour.rows, strict=True)), baselines),
         "tables": "".join(f'<div class="card">{each._repr_html_()}</div>' for each in tables if each.rows),
-        "all-curves": _charts("Every metric", curves),
+        "all-curves": _charts("Every metric", sorted(curves, key=lambda curve: len(curve.points) == 1)),
     }
 
 
@@ -71,19 +71,30 @@ def _scores(table: Table, sources: Mapping[Group, Source], baselines: Mapping[Gr
     )
     shown = Table(table.title, columns, list(rows.values()))
     head = "".join(f"<th>{label(key)}<small>{_meaning(key)}</small></th>" for key in columns)
-    body = "".join(_score_row(shown, row, group, sources[group]) for group, row in rows.items())
+    shared = _shared_facts(list(sources))
+    body = "".join(_score_row(shown, row, sources[group], shared) for group, row in rows.items())
     legend = "Brackets and the lines on bars are 95% intervals over tasks."
     legend += " A gain is over the first row that has the same tasks, taken task by task." * bool(baselines)
     return (
-        f"<h2>Scores</h2>{''.join(_headlines(rows, baselines))}"
+        f"<h2>Scores <small>{text(' · '.join(shared))}</small></h2>{''.join(_headlines(rows, baselines))}"
         f'<div class="wide"><table><thead><tr><th></th><th></th>{head}</tr></thead><tbody>{body}</tbody>'
         f"</table></div>{''.join(map(_note, [legend, *table.notes]))}"
     )
 
 
-def _score_row(table: Table, row: Row, group: Group, source: Source) -> str:
+def _shared_facts(groups: Sequence[Group]) -> list[str]:
+    """They are said once, above the table."""
+    policies = {group.origin.policy for group in groups if _is_stage(group)}
+    kinds = policies, {group.harness for group in groups}, {group.suite for group in groups}
+    return [fact for facts in kinds if len(facts) == 1 for fact in facts if fact]
+
+
+def _score_row(table: Table, row: Row, source: Source, shared: Sequence[str]) -> str:
+    group = source.group
+    assert group
     link = f'<a href="#episodes?source={source.id}">{text(group.model)}</a>'
-    about = " · ".join(filter(None, [group.origin.model * _is_stage(group), group.harness, group.suite]))
+    weights = [group.origin.policy, f"v{group.origin.policy_version}"] if _is_stage(group) else []
+    about = " · ".join(fact for fact in [*weights, group.harness, group.suite] if fact and fact not in shared)
     ends = [row[f"pass@1{end}"] for end in ("", "_low", "_high")]
     bar = "" if None in ends else interval_bar(*ends)
     cells = "".join("<td>{} <small>{}</small></td>".format(*table.cell(row, key)) for key in table.columns)

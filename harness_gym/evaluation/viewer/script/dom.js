@@ -6,7 +6,7 @@ const number = (value) => value.toLocaleString("en");
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 const percent = (share) => `${Math.round(100 * share)}%`;
 const decimal = (value) => (value === undefined ? "-" : String(Number(value.toPrecision(3))));
-const signed = (value) => (value === undefined ? "-" : `${value < 0 ? "" : "+"}${value.toFixed(2)}`);
+const signed = (value) => (value === undefined ? "-" : `${value <= -0.005 ? "-" : "+"}${Math.abs(value).toFixed(2)}`);
 
 // A string among the children is always text. An attribute whose name starts with "--" is a CSS variable.
 function element(tag, attributes = {}, ...children) {

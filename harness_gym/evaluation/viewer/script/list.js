@@ -80,7 +80,7 @@ function showRows() {
   const list = byId("list");
   const first = Math.max(Math.floor(list.scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
   const chosen = address();
-  const rows = listed.slice(first, first + Math.ceil(list.clientHeight / ROW_HEIGHT) + 2 * SPARE_ROWS);
+  const rows = listed.slice(first, first + Math.ceil(innerHeight / ROW_HEIGHT) + 2 * SPARE_ROWS);
   list.firstChild.style.paddingTop = `${first * ROW_HEIGHT}px`;
   update(list.firstChild, rows.map((episode) => episodeRow(episode, chosen)));
 }

@@ -36,7 +36,7 @@ function batchRow(batch, isChosen) {
 function batchPage(batch) {
   const [first] = batch;
   const groups = [...groupBy(batch, (episode) => episode.task).values()];
-  const largest = batch.reduce((most, { advantage = 0 }) => Math.max(most, Math.abs(advantage)), 1e-6);
+  const largest = batch.reduce((most, { advantage = 0 }) => Math.max(most, Math.abs(advantage)), 0.01);
   const invalid = batch.filter((episode) => episode.status === "invalid").length;
   const branches = batch.filter((episode) => episode.branch).length;
   const facts = [
@@ -61,7 +61,7 @@ function batchPage(batch) {
 function groupRows(group, largest) {
   const [{ source, batch, purpose, task }] = group;
   const within = { view: "episodes", source: source.id, batch, purpose };
-  const ranked = group.filter(isRated).sort((a, b) => b.reward - a.reward);
+  const ranked = group.filter(({ status }) => status !== "invalid").sort((a, b) => b.reward - a.reward);
   const compare = element("a", { href: link({ ...within, episode: ranked[0]?.id, other: ranked.at(-1)?.id }) }, "Best beside worst");
   const heading = element("th", { rowspan: group.length, scope: "rowgroup" }, task, ranked.length > 1 && [
     element("small", {}, `${tally(group).words} solved`),
