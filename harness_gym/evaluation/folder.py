@@ -1,7 +1,6 @@
 """The episodes below a folder, whose files may come, change and go while a run goes on."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -36,8 +35,7 @@ class Folder:
         self.episodes: dict[Path, Summary] = {}
         self._stamps: dict[Path, Stamp] = {}
         self._digests: set[str] = set()
-        self._tries: Counter[tuple[str, ...]] = Counter()
-        self._samples: dict[Path, int] = {}
+        self._tries: dict[tuple[str, ...], dict[Path, int]] = {}
 
     def read(self, each: Callable[[Summary, Episode], None] = lambda *_: None) -> None:
         """Forget the files that are gone, and read those that are new or have changed."""
@@ -56,7 +54,7 @@ class Folder:
                 self._stamps[file] = stamps[file]
                 advance(1)
 
-    def sorted(self) -> tuple[list[Group], list[Summary]]:
+    def grouped(self) -> tuple[list[Group], list[Summary]]:
         """The rows of the tables, and the episodes that count in none."""
         episodes = self.episodes.values()
         unscored = [episode for episode in episodes if not episode.is_scored]
@@ -76,11 +74,9 @@ class Folder:
             return None
         if file.name.lower() != TRAJECTORY:
             return episode
-        if file not in self._samples:  # Harbor does not number its tries.
-            key = episode.task_id, episode.origin.harness, episode.origin.policy
-            self._samples[file] = self._tries[key]
-            self._tries[key] += 1
-        return replace(episode, sample=self._samples[file])
+        # Harbor does not number its tries. A trial names its task only once it has a result.
+        tries = self._tries.setdefault((episode.task_id, episode.origin.harness, episode.origin.policy), {})
+        return replace(episode, sample=tries.setdefault(file, len(tries)))
 
 
 def _stamp_with_trial(file: Path) -> Stamp:

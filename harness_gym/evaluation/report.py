@@ -115,7 +115,7 @@ def checked_ks(k: int | Sequence[int] | None) -> list[int]:
 def _from_folder(root: Path) -> tuple[list[Group], list[Summary]]:
     folder = Folder(root)
     folder.read()
-    return folder.sorted()
+    return folder.grouped()
 
 
 def _grouped(source: object) -> tuple[list[Group], list[Summary]]:

@@ -38,4 +38,5 @@ def test_a_wrong_value_anywhere_is_read_or_refused_but_never_crashes(save, tmp_p
         else:
             report = hg.Report([loaded])
             assert loaded._repr_html_() and str(report) and report.scores.to_csv() and report._repr_html_()
+            assert report.save(tmp_path / "report.html")
     assert 0 < refused < rounds

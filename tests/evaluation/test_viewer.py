@@ -15,9 +15,8 @@ from harness_gym.evaluation.viewer import packs
 from harness_gym.storage import header
 from tests.episodes.scripted import bash, episode, picture
 from tests.evaluation import runs
-from tests.evaluation.browsing import browser, open_episode, page, publish, rows  # noqa: F401
+from tests.evaluation.browsing import open_episode, rows
 
-# ruff: noqa: F811
 MARKUP = "</script></pre><img src=x onerror=alert(1)><script>alert(2)</script><!-- &amp;\"'"
 STORED = Path(__file__).parents[1] / "stored"
 

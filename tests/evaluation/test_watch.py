@@ -20,11 +20,10 @@ from harness_gym.evaluation.viewer import server
 from harness_gym.evaluation.viewer.live import LiveReport
 from harness_gym.storage import header
 from tests.episodes.scripted import bash, episode
+from tests.episodes.test_atif import ANSWER, USER, trajectory, write
 from tests.evaluation import runs
-from tests.evaluation.browsing import browser, open_episode, page, rows, watching  # noqa: F401
+from tests.evaluation.browsing import open_episode, rows, watching
 from tests.support import python
-
-# ruff: noqa: F811
 
 
 def get(url, path, host=None):
@@ -104,8 +103,8 @@ def test_a_batch_stays_open_and_says_when_it_becomes_a_sample(page, tmp_path):
         min((tmp_path / "episodes/batch-0001").iterdir()).unlink()
         shutil.rmtree(tmp_path / "episodes/batch-0002")
         expect(page.locator("#batches b")).to_have_text(["validation", "batch 1", "validation", "batch 3"])
+        expect(page.locator("#batch .notice")).to_contain_text("3 of the 4 episodes")
         assert page.inner_text("#batch h2") == "GRPO · batch 1" and len(rows(page, "#batch")) == 3
-        assert "3 of the 4 episodes" in page.inner_text("#batch .notice")
 
 
 def test_only_new_and_changed_files_are_read(tmp_path, monkeypatch, caplog):
@@ -121,6 +120,24 @@ def test_only_new_and_changed_files_are_read(tmp_path, monkeypatch, caplog):
     [entry] = report.data()["episodes"]
     assert read[3:] == [b] and (entry["id"], entry["steps"]) == (first["episodes"][1]["id"], 2)
     assert report.pack(entry["pack"]) and not report.pack(first["episodes"][0]["pack"])
+
+
+def test_a_harbor_trial_gets_its_reward_when_its_result_comes(tmp_path):
+    def seen():
+        return {each["id"]: (each["sample"], each["status"]) for each in report.data()["episodes"]}
+
+    report, result = (
+        LiveReport(tmp_path, []),
+        {"task_name": "t", "verifier_result": {"rewards": {"reward": 1}}},
+    )
+    write(tmp_path / "b/agent/trajectory.json", trajectory(USER, ANSWER))
+    [(id, (_, status))] = seen().items()
+    assert status == "invalid"
+    write(tmp_path / "b/result.json", result)
+    assert seen() == {id: (0, "passed")}
+    write(tmp_path / "a/agent/trajectory.json", trajectory(USER, ANSWER))
+    write(tmp_path / "a/result.json", result)
+    assert seen()[id] == (0, "passed") and sorted(seen().values()) == [(0, "passed"), (1, "passed")]
 
 
 def test_a_file_that_goes_while_a_report_is_made_costs_only_itself(tmp_path, monkeypatch, caplog):

@@ -59,7 +59,7 @@ class LiveReport:
         state = list(self._folder.episodes.values()), _stamps_of_records(root)
         if state != self._state:
             self._packer.keep_only(self._folder.episodes.values())
-            contents = Contents(self.title, root, *self._folder.sorted(), self._ks)
+            contents = Contents(self.title, root, *self._folder.grouped(), self._ks)
             self._data = data_of(contents, self._packer.places) | {"revision": secrets.token_hex(8)}
             self._with_pictures = {f"pictures-{id}": e for e, id in contents.ids.items()}
             self._state = state
