@@ -28,6 +28,10 @@ class Group:
     def harness(self) -> str:
         return f"{self.origin.harness} {self.origin.harness_version} ({self.origin.profile})"
 
+    @property
+    def place(self) -> str:
+        return self.harness + (f" on {self.suite}" if self.suite else "")
+
     @functools.cached_property
     def tasks(self) -> dict[TaskKey, list[Summary]]:
         """The valid episodes of each task that has any."""

@@ -30,7 +30,7 @@ def scores(groups: Sequence[Group], ks: Sequence[int]) -> Table:
         row |= {"invalid": len(group.episodes) - len(valid)}
         for name, (k, measure) in measures.items():
             values = [measure(tries) for tries in group.tasks.values() if len(tries) >= k]
-            row |= _with_interval(name, estimate(values) if values else None)
+            row |= with_interval(name, estimate(values) if values else None)
         usages = [episode.usage for episode in valid if episode.usage]
         row["steps"] = _mean([episode.steps for episode in valid if episode.steps])
         row["prompt_tokens"] = _mean([usage.prompt_tokens for usage in usages])
@@ -52,8 +52,8 @@ def differences(groups: Sequence[Group]) -> Table:
             baseline += f" with {before.origin.profile}"
         row = _named(after) | {"baseline": baseline, "tasks": len(shared)}
         gains = [_score(new) - _score(old) for old, new in shared]
-        row |= _with_interval("score", estimate(gains, least=-1))
-        row |= _with_interval("pass@1", gain(before, after))
+        row |= with_interval("score", estimate(gains, least=-1))
+        row |= with_interval("pass@1", gain(before, after))
         rows.append(row | {"better": sum(g > 1e-9 for g in gains), "worse": sum(g < -1e-9 for g in gains)})
         if unequal := _unequal(before.settings, after.settings):
             notes.append(f"{_title(after)}: its baseline, {baseline}, had another {unequal}.")
@@ -128,7 +128,7 @@ def _unequal(a: Mapping[str, set[str]], b: Mapping[str, set[str]]) -> str:
 
 
 def _title(group: Group) -> str:
-    return f"{group.model} in {group.harness}" + (f" on {group.suite}" if group.suite else "")
+    return f"{group.model} in {group.place}"
 
 
 def _named(group: Group) -> Row:
@@ -137,7 +137,7 @@ def _named(group: Group) -> Row:
     return {"model": group.model, **harness, "suite": group.suite}
 
 
-def _with_interval(name: str, found: Estimate | None) -> Row:
+def with_interval(name: str, found: Estimate | None) -> Row:
     return dict(zip([name, f"{name}_low", f"{name}_high"], found or [None] * 3, strict=True))
 
 

@@ -482,6 +482,27 @@ def test_stages_that_share_weights_and_those_of_rsi_have_their_names(page, tmp_p
     ]
 
 
+def test_each_run_and_each_harness_has_its_own_gain(page, tmp_path):
+    for run, scores in {"a": (0, 1), "b": (1, 0), "c": (1,)}.items():
+        for version, score in enumerate(scores):
+            save_episode(episode(version=version, score=score), tmp_path / f"runs/{run}/scores/{version}")
+        record = header("run", 2) | {"stages": {"at the start": 0, "after SFT": 1}}
+        (tmp_path / f"runs/{run}/run.json").write_text(json.dumps(record))
+    page.goto(saved(tmp_path / "runs", tmp_path))
+    assert page.locator(".headline b").all_inner_texts() == ["+100.0 points", "-100.0 points"]
+    assert "on test tasks of b" in page.locator(".headline").last.inner_text()
+
+    scores = {("Codex", "p"): 0, ("Pi", "p"): 1, ("Codex", "q"): 1, ("Pi", "q"): 1}
+    played = [
+        runs.within(harness, episode(policy=policy, score=score, sample=sample))
+        for (harness, policy), score in scores.items()
+        for sample in (0, 1)
+    ]
+    page.goto(saved(played, tmp_path / "other"))
+    assert page.locator(".headline b").all_inner_texts() == ["+100.0 points", "+0.0 points"]
+    assert "any of 2 tries" in page.inner_text("#scores thead")
+
+
 def test_no_view_is_wider_than_a_phone(page, url):
     page.set_viewport_size({"width": 390, "height": 800})
     for view in "overview", "training", "tasks", "episodes?mark=mistake found", "behaviour", "metrics":

@@ -29,6 +29,11 @@ def by_stage(groups: Sequence[Group], root: Path | None) -> dict[Group, Group]:
     return {group: stages[group] for group in sorted(stages, key=order)} | others
 
 
+def is_stage(group: Group) -> bool:
+    """Whether `by_stage` has named it after one."""
+    return not group.cell and group.model != group.origin.model
+
+
 def _stage_in(folder: Path, group: Group) -> tuple[str, Path] | None:
     """Its name, and the folder of its run. A version that the run does not name goes by its number."""
     if folder.parent.name == "scores" and (run := _record(folder.parent.parent / "run.json")):
