@@ -23,6 +23,8 @@ _LOOKED_BACK = 32
 _AT_A_FORK = 2
 """One branch alone may have nothing to be compared with."""
 _WORTH_A_SPLIT = 0.1
+_HOPE = 0.5
+"""What another try at a task that has only failed is worth, as a share of the batch's largest change."""
 
 
 class Tree:
@@ -119,8 +121,8 @@ def plan_forks(episodes: Sequence[Episode], stored: Mapping[str, Episode], count
     """Where `count` more episodes of a batch begin. `stored` has an earlier one, for tasks whose rewards tie.
 
     Along an episode, the value changes between one measured state and the next. The largest changes get the
-    forks, but a state gets fewer the more replies it has. If nothing changes anywhere, the tasks with the
-    lowest reward are tried again from their start.
+    forks, but a state gets fewer the more replies it has. A task that has only failed competes too, with
+    its start.
     """
     groups = by_task(episode for episode in episodes if episode.valid and episode.calls)
     places: dict[tuple[str, int], tuple[float, int, Fork]] = {}
@@ -131,12 +133,12 @@ def plan_forks(episodes: Sequence[Episode], stored: Mapping[str, Episode], count
             for change, step in _changes(tree, episode, path):
                 if change > places.get(place := (task_id, path[step]), (1e-9,))[0]:
                     places[place] = change, len(tree.draws.get(path[step], ())), Fork(episode, step)
-    if not places:
-        worst = sorted((group[0] for group in groups.values()), key=lambda episode: episode.reward)
-        hopeless = [Fork(each, 0) for each in worst if not each.verdict.success] or [
-            Fork(e, 0) for e in worst
-        ]
-        return list(itertools.islice(itertools.cycle(hopeless), count))
+    # Or else the only task that has succeeded would get all forks, and the update would fit just that one.
+    hope = _HOPE * max((change for change, _, _ in places.values()), default=1)
+    untold = [group for id, group in groups.items() if id not in {task_id for task_id, _ in places}]
+    hopeless = [group for group in untold if not group[0].verdict.success]
+    for group in hopeless if hopeless or places else untold:
+        places[group[0].task_id, 0] = hope, sum(not _first_own(each) for each in group), Fork(group[0], 0)
 
     offers = (
         (change / (max(draws, 1) + more), fork)

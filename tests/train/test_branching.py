@@ -6,6 +6,7 @@ and so is its third, which has one of 0.75.
 
 import math
 import random
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -135,7 +136,7 @@ def test_one_reply_in_two_states_is_judged_in_each():
 
 def test_forks_go_where_outcomes_part_and_never_to_a_certain_turn():
     sure, done = reply("sure", 1), reply("done", 1)
-    tied = [made([reply(f"x{n}", 0.5), done], 0, task_id="tied") for n in range(2)]
+    tied = [made([reply(f"x{n}", 0.5), done], 1, task_id="tied") for n in range(2)]
     mixed = [
         made([sure, sure, reply(word, 0.5), sure, done], reward) for word, reward in [("a", 1), ("b", 0)]
     ]
@@ -145,6 +146,15 @@ def test_forks_go_where_outcomes_part_and_never_to_a_certain_turn():
     assert [(fork.episode.reward, fork.step) for fork in plan_forks(long, {}, 4)] == [(0, 4)] * 2 + [
         (1, 4)
     ] * 2
+
+
+def test_the_only_task_that_has_succeeded_does_not_get_all_forks():
+    episodes = [
+        made([reply(f"{n}", 0.5)], float(n == 0), task_id=f"t{n // 4}", sample=n % 4) for n in range(16)
+    ]
+    counts = Counter(fork.episode.task_id for fork in plan_forks(episodes, {}, 16))
+    assert (len(counts), max(counts, key=counts.get)) == (4, "t0")
+    assert counts["t0"] <= 10
 
 
 def test_a_group_that_ties_forks_from_a_stored_episode_with_another_reward():
