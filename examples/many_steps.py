@@ -11,16 +11,16 @@ import gymnasium as gym
 
 import harness_gym as hg
 
-FAMILIES = "office/latest", "files/chain"
-MAX_STEPS = 5
+FAMILIES = {"office/latest": 16, "files/chain": 8}
+"""With how many solutions of each the start is taught."""
+MAX_STEPS = 8
 CODEX = {
     "instructions": "Do the task with your tools.",
     "include_permissions_instructions": False,
     "include_environment_context": False,
     "features": {"non_prefixed_mcp_tool_names": True},
 }
-MODEL = {"max_tokens": 56, "dtype": "bfloat16", "temperature": 0.8}
-TAUGHT = 20
+MODEL = {"max_tokens": 56, "dtype": "bfloat16", "temperature": 0.7}
 GRPO = {"batch_size": 32, "group_size": 4, "minibatch_size": 8, "learning_rate": 3e-4}
 METHODS = {"grpo": GRPO, "branching": GRPO | {"branches": 16, "minibatch_size": 16}}
 TOKENS = {"grpo": {"half": 20_000, "whole": 40_000}, "branching": {"half": 20_000}}
@@ -28,11 +28,8 @@ SEEDS = 0, 1, 2
 
 
 def tasks(split: str) -> list[hg.Task]:
-    """Those whose solutions take four or five calls, with only the tools that those use."""
-    loaded = (hg.load_tasks(f"{family}:{split}") for family in FAMILIES)
-    short = ([task for task in family if len(task.solution) <= MAX_STEPS] for family in loaded)
-    in_turn = zip(*short, strict=False) if split == "train" else short  # Training has as many of each.
-    chosen = [task for some in in_turn for task in some]
+    """Each has only the tools that its solution uses."""
+    chosen = [task for family in FAMILIES for task in hg.load_tasks(f"{family}:{split}")]
     return [replace(task, tools=[tool for tool in task.tools if uses(task, tool)]) for task in chosen]
 
 
@@ -56,7 +53,8 @@ def codex(split: str) -> closing[hg.Pool]:
 def start(out: Path) -> None:
     if not (out / "sft/model").exists():
         with codex("train") as pool:
-            taught = hg.rollout(pool, "solution", tasks=pool.tasks[:TAUGHT])
+            chosen = [t for t in pool.tasks if int(t.id[-4:]) < FAMILIES[t.id.rpartition("/")[0]]]
+            taught = hg.rollout(pool, "solution", tasks=chosen)
         policy = hg.load_policy("HuggingFaceTB/SmolLM2-135M-Instruct", lora=16, freeze_prompt=True, **MODEL)
         settings = {"learning_rate": 1e-3, "minibatch_size": 2, "max_grad_norm": 0.01}
         hg.train.SFT(policy, taught, **settings).learn(epochs=1)
