@@ -3,6 +3,7 @@
 python examples/many_steps.py [OUT] [RUN ...]     Run it again to resume. Without a RUN, it also tests.
 """
 
+import re
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import gymnasium as gym
 
 import harness_gym as hg
 
-FAMILIES = {"office/latest": 16, "files/chain": 8}
+FAMILIES = {"office/latest": 14, "files/chain": 8}
 """With how many solutions of each the start is taught."""
 MAX_STEPS = 8
 CODEX = {
@@ -28,13 +29,17 @@ SEEDS = 0, 1, 2
 
 
 def tasks(split: str) -> list[hg.Task]:
-    """Each has only the tools that its solution uses."""
-    chosen = [task for family in FAMILIES for task in hg.load_tasks(f"{family}:{split}")]
-    return [replace(task, tools=[tool for tool in task.tools if uses(task, tool)]) for task in chosen]
+    return [trimmed(task) for family in FAMILIES for task in hg.load_tasks(f"{family}:{split}")]
 
 
-def uses(task: hg.Task, tool: object) -> bool:
-    return any(isinstance(step, hg.Use) and step.tool == tool.__name__ for step in task.solution)
+def trimmed(task: hg.Task) -> hg.Task:
+    """With only the tools that its solution uses. The answer must be one word, as the instruction says."""
+    used = {step.tool for step in task.solution if isinstance(step, hg.Use)}
+    return replace(
+        task,
+        tools=[tool for tool in task.tools if tool.__name__ in used],
+        verify=lambda end: task.verify(end) | {"one_word": len(re.findall(r"\w+", end.answer)) == 1},
+    )
 
 
 class OwnTools(gym.ObservationWrapper):
