@@ -22,9 +22,11 @@ Earlier: TypeAlias = Callable[[str], Iterator[Episode]]
 _LOOKED_BACK = 32
 _AT_A_FORK = 2
 """One branch alone may have nothing to be compared with."""
-_WORTH_A_SPLIT = 0.1
+_NEGLIGIBLE = 1e-6
+_UNKNOWN = 0.5
+"""How much of a task's range of rewards is taken to be at stake where no outcomes have parted yet."""
 _HOPE = 0.5
-"""What another try at a task that has only failed is worth, as a share of the batch's largest change."""
+"""What another try at a task that has only failed is worth, as a share of the batch's best fork."""
 
 
 class Tree:
@@ -57,9 +59,6 @@ class Tree:
             path.append(self._nodes.setdefault(key, len(self._nodes) + 1))
         return path
 
-    def is_measured(self, node: int) -> bool:
-        return len(self.draws.get(node, ())) > 1
-
 
 def tree_relative(
     episodes: Sequence[Episode], normalize_advantages: bool = True
@@ -88,7 +87,7 @@ def tree_relative(
 def _advantages(tree: Tree, path: Sequence[int], first_own: int) -> Iterator[float]:
     baseline = None
     for step, (node, following) in enumerate(itertools.pairwise(path)):
-        if step >= first_own and tree.is_measured(node):
+        if step >= first_own and len(tree.draws[node]) > 1:
             baseline = tree.values[node]
         yield 0.0 if baseline is None else tree.values[following] - baseline
 
@@ -120,52 +119,52 @@ def round_sizes(count: int) -> list[int]:
 def plan_forks(episodes: Sequence[Episode], stored: Mapping[str, Episode], count: int) -> list[Fork]:
     """Where `count` more episodes of a batch begin. `stored` has an earlier one, for tasks whose rewards tie.
 
-    Along an episode, the value changes between one measured state and the next. The largest changes get the
-    forks, but a state gets fewer the more replies it has. A task that has only failed competes too, with
-    its start.
+    They go to the turns of a task's best episodes at which another reply is likely, and would matter. A fork
+    inside a failure mostly comes after the mistake, and teaches nothing. A state gets fewer forks the more
+    replies it has. A task that has only failed competes too, with its start.
     """
     groups = by_task(episode for episode in episodes if episode.valid and episode.calls)
     places: dict[tuple[str, int], tuple[float, int, Fork]] = {}
     for task_id, group in groups.items():
         tree = Tree(group)
-        for episode in [*group, *filter(None, [stored.get(task_id)])]:
-            path = tree.path(episode)
-            for change, step in _changes(tree, episode, path):
-                if change > places.get(place := (task_id, path[step]), (1e-9,))[0]:
-                    places[place] = change, len(tree.draws.get(path[step], ())), Fork(episode, step)
+        for worth, node, fork in _openings(tree, group, stored.get(task_id)):
+            if worth > places.get((task_id, node), (_NEGLIGIBLE,))[0]:
+                places[task_id, node] = worth, len(tree.draws.get(node, ())), fork
     # Or else the only task that has succeeded would get all forks, and the update would fit just that one.
-    hope = _HOPE * max((change for change, _, _ in places.values()), default=1)
+    hope = _HOPE * max((worth for worth, _, _ in places.values()), default=1)
     untold = [group for id, group in groups.items() if id not in {task_id for task_id, _ in places}]
     hopeless = [group for group in untold if not group[0].verdict.success]
     for group in hopeless if hopeless or places else untold:
         places[group[0].task_id, 0] = hope, sum(not _first_own(each) for each in group), Fork(group[0], 0)
 
     offers = (
-        (change / (max(draws, 1) + more), fork)
-        for change, draws, fork in places.values()
+        (worth / (max(draws, 1) + more), fork)
+        for worth, draws, fork in places.values()
         for more in range(_AT_A_FORK, count + _AT_A_FORK, _AT_A_FORK)
     )
     best = heapq.nlargest(math.ceil(count / _AT_A_FORK), offers, key=lambda offer: offer[0])
     return [fork for _, fork in best for _ in range(_AT_A_FORK)][:count]
 
 
-def _changes(tree: Tree, episode: Episode, path: Sequence[int]) -> Iterator[tuple[float, int]]:
-    """Each with the step at which a fork would narrow it down."""
-    first = _first_own(episode)
-    steps = [
-        step for step in range(first, len(episode.calls)) if step == first or tree.is_measured(path[step])
-    ]
-    known = [*((step, tree.values[path[step]]) for step in steps), (len(episode.calls), episode.reward)]
-    for (start, before), (stop, after) in itertools.pairwise(known):
-        yield abs(after - before), start + _middle(episode.calls[start:stop])
+def _openings(
+    tree: Tree, group: Sequence[Episode], stored: Episode | None
+) -> Iterator[tuple[float, int, Fork]]:
+    """Each with its worth and its node. Of a stored failure, only the turn that was least likely counts."""
+    episodes = [*group, stored] if stored else group
+    worst, best = min(each.reward for each in episodes), max(each.reward for each in episodes)
+    for episode in episodes:
+        path, doubts = tree.path(episode), [*map(_doubt, episode.calls)]
+        steps = range(_first_own(episode), len(doubts)) if episode.reward == best else []
+        for step in steps or [int(np.argmax(doubts))] * (episode is stored):
+            values = [tree.values[following] for following in tree.draws.get(path[step], ())]
+            has_parted = len(values) > 1 and max(values) > min(values)
+            stake = max(values) - min(values) if has_parted else _UNKNOWN * (best - worst)
+            yield doubts[step] * stake, path[step], Fork(episode, step)
 
 
-def _middle(calls: Sequence[Call]) -> int:
-    """Halve the turns by their chance of coming out otherwise. A turn that is certain decides nothing."""
-    doubts = np.array([1 - np.exp(c.reply.tokens.logprobs.sum()) if c.reply.tokens else 0.5 for c in calls])
-    before = doubts.cumsum() - doubts
-    smaller_half = np.minimum(before, doubts.sum() - before)
-    return int(smaller_half.argmax() if smaller_half.max() >= _WORTH_A_SPLIT else doubts.argmax())
+def _doubt(call: Call) -> float:
+    """The chance that the policy replies otherwise."""
+    return 1 - math.exp(call.reply.tokens.logprobs.sum()) if call.reply.tokens else 0.0
 
 
 def _first_own(episode: Episode) -> int:

@@ -142,8 +142,9 @@ def test_forks_go_where_outcomes_part_and_never_to_a_certain_turn():
     ]
     assert {(fork.episode.task_id, fork.step) for fork in plan_forks(tied + mixed, {}, 5)} == {("t", 2)}
     assert len(plan_forks(tied + mixed, {}, 5)) == 5
-    long = [made([reply(f"{n}-{turn}", 0.5) for turn in range(8)], n) for n in range(2)]
-    assert [(fork.episode.reward, fork.step) for fork in plan_forks(long, {}, 4)] == [(0, 4)] * 2 + [
+    chances = 1, 0.9, 0.2, 1, 0.3
+    long = [made([reply(f"{n}-{turn}", p) for turn, p in enumerate(chances)], n) for n in range(2)]
+    assert [(fork.episode.reward, fork.step) for fork in plan_forks(long, {}, 4)] == [(1, 2)] * 2 + [
         (1, 4)
     ] * 2
 
@@ -159,13 +160,16 @@ def test_the_only_task_that_has_succeeded_does_not_get_all_forks():
 
 def test_a_group_that_ties_forks_from_a_stored_episode_with_another_reward():
     tied = [made([reply(f"{n}-{turn}", 0.5) for turn in range(4)], 0) for n in range(2)]
-    success = made([reply(f"old-{turn}", 0.5) for turn in range(4)], 1)
+    success = made([reply(f"old-{turn}", chance) for turn, chance in enumerate([1, 0.9, 0.1, 1])], 1)
     edited = replace(success, origin=replace(success.origin, task_hash="other"))
     stored = counterparts(
         tied, lambda _: iter([tied[0], edited, replace(success, branch=Branch(1, 0)), success])
     )
     assert stored["t"] is success
     assert plan_forks(tied, stored, 2) == [Fork(success, 2)] * 2
+    solved = [made([call.reply for call in episode.calls], 1) for episode in tied]
+    failure = made([reply(f"old-{turn}", chance) for turn, chance in enumerate([0.9, 0.01, 0.5])], 0)
+    assert plan_forks(solved, {"t": failure}, 2) == [Fork(failure, 1)] * 2
     assert plan_forks(tied, {}, 3) == [Fork(tied[0], 0)] * 3
 
     old = [call.reply for call in success.calls[:2]]
