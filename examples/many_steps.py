@@ -3,14 +3,20 @@
 python examples/many_steps.py [OUT] [RUN ...]     Run it again to resume. Without a RUN, it also tests.
 """
 
+import json
 import re
+import sys
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
+import matplotlib.pyplot as plt
+import numpy as np
 
 import harness_gym as hg
+from harness_gym.evaluation.statistics import estimate
 
 FAMILIES = {"office/latest": 14, "files/chain": 8}
 """With how many solutions of each the start is taught."""
@@ -24,8 +30,11 @@ CODEX = {
 MODEL = {"max_tokens": 56, "dtype": "bfloat16", "temperature": 0.7}
 GRPO = {"batch_size": 32, "group_size": 4, "minibatch_size": 8, "learning_rate": 3e-4}
 METHODS = {"grpo": GRPO, "branching": GRPO | {"branches": 16, "group_size": 2}}
-TOKENS = {"grpo": {"half": 20_000, "whole": 40_000}, "branching": {"half": 20_000}}
+TOKENS = {"half": 20_000, "whole": 40_000}
 SEEDS = 0, 1, 2
+RUNS = {f"grpo-{seed}": ["half", "whole"] for seed in SEEDS}
+RUNS |= {f"branching-{seed}": ["half"] for seed in SEEDS}
+RUNS |= {"flaky-grpo-0": ["half"], "flaky-branching-0": ["half"]}
 
 
 def tasks(split: str) -> list[hg.Task]:
@@ -50,9 +59,12 @@ class OwnTools(gym.ObservationWrapper):
         return observation | {"tools": own or observation["tools"][:1]}
 
 
-def codex(split: str) -> closing[hg.Pool]:
-    arguments = {"config": CODEX, "max_steps": MAX_STEPS, "env_wrappers": [OwnTools]}
-    return closing(gym.make_vec("Codex-v0", num_envs=32, tasks=tasks(split), **arguments))
+def codex(split: str, flaky: bool = False) -> closing[hg.Pool]:
+    """Only a task's own tools can be made to fail, and only the office has any."""
+    chosen = [task for task in tasks(split) if task.tools or not flaky]
+    wrappers = [OwnTools, *[partial(hg.wrappers.FlakyTools, rate=0.4)] * flaky]
+    arguments = {"config": CODEX, "max_steps": MAX_STEPS, "env_wrappers": wrappers}
+    return closing(gym.make_vec("Codex-v0", num_envs=32, tasks=chosen, **arguments))
 
 
 def start(out: Path) -> None:
@@ -66,25 +78,87 @@ def start(out: Path) -> None:
         policy.save(out / "sft/model")
 
 
-def sampled_tokens(history: list[dict]) -> float:
-    return sum(metrics["sampled_tokens"] * (32 - metrics["invalid"]) for metrics in history)
+def sampled_tokens(history: list[dict]) -> np.ndarray:
+    """By the end of each batch."""
+    return np.cumsum([each["sampled_tokens"] * (GRPO["batch_size"] - each["invalid"]) for each in history])
 
 
 def train(out: Path, run: str) -> None:
     """It keeps the model of the first batch that reaches each budget."""
-    method, seed = run.rsplit("-", 1)
+    *_, method, seed = run.split("-")
     policy = hg.load_policy(out / "sft/model", **MODEL)
-    with codex("train") as pool:
+    with codex("train", flaky="flaky" in run) as pool:
         trainer = hg.train.GRPO(policy, pool, out=out / run, seed=int(seed), **METHODS[method])
-        history = trainer.learn(32)
-        for name, budget in TOKENS[method].items():
-            while sampled_tokens(history) < budget:
-                history = trainer.learn(32 * (len(history) + 1))
-            if not (out / run / name).exists():
-                policy.save(out / run / name)
+        history = trainer.learn(GRPO["batch_size"])
+        for budget in RUNS[run]:
+            while sampled_tokens(history)[-1] < TOKENS[budget]:
+                history = trainer.learn(GRPO["batch_size"] * (len(history) + 1))
+            if not (out / run / budget).exists():
+                policy.save(out / run / budget)
 
 
-def score(out: Path, model: str, split: str) -> list[hg.Episode]:
-    policy = hg.load_policy(out / model, **MODEL).greedy()
-    with codex(split) as pool:
-        return hg.rollout(pool, policy, out=out / split / model.replace("/", "-"), title=f"Scoring {model}")
+def score(out: Path, model: str, split: str = "test", flaky: bool = False) -> list[hg.Episode]:
+    policy, folder = hg.load_policy(out / model, **MODEL).greedy(), out / (split + "-flaky" * flaky)
+    with codex(split, flaky) as pool:
+        return hg.rollout(pool, policy, out=folder / model.replace("/", "-"), title=f"Scoring {model}")
+
+
+def history_of(out: Path, run: str) -> list[dict]:
+    return [json.loads(line) for line in (out / run / "metrics.jsonl").read_text().splitlines()]
+
+
+def cost(out: Path, run: str, budget: str) -> tuple[float, float]:
+    """Sampled tokens and minutes."""
+    history = history_of(out, run)
+    history = history[: np.searchsorted(sampled_tokens(history), TOKENS[budget]) + 1]
+    return sampled_tokens(history)[-1], sum(m["play_seconds"] + m["update_seconds"] for m in history) / 60
+
+
+def points(differences: np.ndarray) -> str:
+    """The mean over tasks, with its 95% interval."""
+    return "{:+.1f} [{:+.1f}, {:+.1f}]".format(*np.multiply(100, estimate(differences, least=-1)))
+
+
+def compare(out: Path) -> None:
+    def solved(model: str) -> np.ndarray:
+        return np.array([episode.verdict.success for episode in score(out, model)], float)
+
+    before, means = solved("sft/model"), {}
+    print(f"The start solves {before.sum():.0f} of {len(before)}")
+    for method, budget in ("grpo", "whole"), ("grpo", "half"), ("branching", "half"):
+        each = np.array([solved(f"{method}-{seed}/{budget}") for seed in SEEDS])
+        tokens, minutes = np.mean([cost(out, f"{method}-{seed}", budget) for seed in SEEDS], axis=0)
+        means[method, budget] = after = each.mean(0)
+        print(f"{method}, {tokens:,.0f} tokens, {minutes:.1f} min: {each.sum(1)}, {points(after - before)}")
+    for budget in TOKENS:
+        lead = means["branching", "half"] - means["grpo", budget]
+        print(f"Branching less GRPO with {TOKENS[budget]:,} tokens: {points(lead)}")
+    for model in "sft/model", "flaky-grpo-0/half", "flaky-branching-0/half":
+        episodes = score(out, model, flaky=True)
+        hit = [e.verdict.success for e in episodes if "unavailable" in str(e.task_tools)]
+        print(f"{model} recovers in {sum(hit)} of the {len(hit)} episodes in which a tool failed")
+
+
+def draw(out: Path) -> None:
+    figure, axes = plt.subplots(figsize=(7, 3.4), layout="constrained")
+    for method, name, colour in ("grpo", "GRPO", "C0"), ("branching", "With branches", "C1"):
+        for seed in SEEDS:
+            history = history_of(out, f"{method}-{seed}")
+            before, success = [0, *sampled_tokens(history)[:-1]], [each["success"] for each in history]
+            axes.plot(before, success, ".-", color=colour, label=name * (not seed))
+    axes.set(xlabel="Tokens sampled before the batch", ylabel="Success of whole episodes", ylim=(0, 1))
+    axes.legend()
+    figure.savefig(out / "curves.png", dpi=110)
+
+
+def main(out: Path, runs: list[str]) -> None:
+    start(out)
+    for run in runs or RUNS:
+        train(out, run)
+    if not runs:
+        compare(out)
+        draw(out)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "runs/many-steps"), sys.argv[2:])

@@ -10,6 +10,8 @@ from harness_gym.messages import Action, Observation, to_reply
 from harness_gym.spaces import ActionSpace, ObservationSpace
 from harness_gym.wrappers.base import Env, Stepped, Wrapper, check_space
 
+_UNKNOWN = "unknown"
+
 
 class RecordEpisodes(Wrapper):
     """Saves each episode that ends, with the rewards of the wrappers inside this one.
@@ -21,7 +23,7 @@ class RecordEpisodes(Wrapper):
             both are read from the replies, as those of `hg.load_policy` have them.
     """
 
-    def __init__(self, env: Env, out: str | os.PathLike[str], *, policy: object = None) -> None:
+    def __init__(self, env: Env, out: str | os.PathLike[str], *, policy: object = _UNKNOWN) -> None:
         super().__init__(env, out=out, policy=policy)
         check_space(self, env.observation_space, ObservationSpace)
         check_space(self, env.action_space, ActionSpace)
@@ -31,9 +33,7 @@ class RecordEpisodes(Wrapper):
     def reset(self, **arguments: Any) -> tuple[Observation, dict[str, Any]]:
         self._recording = None
         observation, info = self.env.reset(**arguments)
-        self._recording = Recording(
-            self.env, self._core.task, self._policy or "unknown", arguments.get("seed")
-        )
+        self._recording = Recording(self.env, self._core.task, self._policy, arguments.get("seed"))
         self._recording.asked(observation, info)
         return observation, info
 
@@ -65,10 +65,9 @@ class RecordEpisodes(Wrapper):
 
     def _signed(self, episode: Episode) -> Episode:
         origin, replies = episode.origin, [call.reply for call in episode.calls]
-        if self._policy is None:
+        if origin.policy == _UNKNOWN:
             origin = replace(origin, policy=next((r.model for r in replies if r.model), origin.policy))
         if origin.policy_version is None:
-            origin = replace(
-                origin, policy_version=next((r.tokens.version for r in replies if r.tokens), None)
-            )
+            versions = (reply.tokens.version for reply in replies if reply.tokens)
+            origin = replace(origin, policy_version=next(versions, None))
         return replace(episode, origin=origin)

@@ -62,6 +62,7 @@ def states_number(text: str, number: int) -> bool:
     return {float(found) for found in re.findall(r"-?\d+(?:\.\d+)?", text)} == {number}
 
 
-def answer_picks(word: str, candidates: Collection[str]) -> Check:
-    """The answer names this candidate and no other."""
-    return lambda end: set(re.findall("[a-z]+", end.answer.lower())).intersection(candidates) == {word}
+def answer_picks(word: str, candidates: Collection[str], are_files: bool = True) -> Check:
+    """The answer names this candidate and no other. A password that it takes for a file's name is none."""
+    words = re.compile("[a-z]+" if are_files else r"[a-z]++(?!\.txt)")
+    return lambda end: set(words.findall(end.answer.lower())).intersection(candidates) == {word}

@@ -97,5 +97,5 @@ def chain(draw: Draw) -> Chore:
         instruction=draw.choice(phrasings),
         files=dict(sorted(files.items())),
         solution=[*map(Read, chains[0]), Answer(passwords[0])],
-        checks={"answered": answer_picks(passwords[0], passwords)},
+        checks={"answered": answer_picks(passwords[0], passwords, are_files=False)},
     )

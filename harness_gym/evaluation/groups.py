@@ -11,8 +11,6 @@ from harness_gym.episodes.atif.trial import trial_of
 from harness_gym.evaluation.eval_json import Cell, read_cell
 from harness_gym.evaluation.summary import Summary, TaskKey
 
-__all__ = ["Group", "Summary", "gather", "gather_folder", "model_name", "natural", "pairs"]
-
 
 @dataclass(eq=False)
 class Group:

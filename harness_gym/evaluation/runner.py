@@ -16,8 +16,9 @@ from harness_gym.episodes import Episode, episode_path, make_folder
 from harness_gym.episodes.files import episode_files
 from harness_gym.errors import UsageError, require_extra, whole_number
 from harness_gym.evaluation.eval_json import Cell, claim, folder_of, weights_digest
-from harness_gym.evaluation.groups import Group, Summary, gather, model_name
+from harness_gym.evaluation.groups import Group, gather, model_name
 from harness_gym.evaluation.report import Report, checked_ks
+from harness_gym.evaluation.summary import Summary
 from harness_gym.messages import Policy
 from harness_gym.policy import load_policy
 from harness_gym.pool import checked_pool, known_env, tell_homes_the_window

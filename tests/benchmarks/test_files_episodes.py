@@ -117,3 +117,8 @@ def test_an_answer_may_be_a_sentence_but_not_every_candidate(env, family):
         everything = " ".join([*task.files, *task.files.values(), *map(str, range(30))])
         assert failed_checks(env, task, [hg.Answer(sentence)]) == set()
         assert failed_checks(env, task, [hg.Answer(everything)]) == {"answered"}
+
+
+def test_a_password_that_is_taken_for_one_more_file_is_no_answer(env):
+    [task] = sample("chain", 1)
+    assert failed_checks(env, task, [hg.Answer(f"cat {task.solution[-1].text}.txt")]) == {"answered"}
