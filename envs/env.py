@@ -30,7 +30,7 @@ from harness_gym.sandbox import Backend, to_backend
 from harness_gym.spaces import ActionSpace, ObservationSpace
 from harness_gym.tasks import End, Task, TaskSource, load_tasks
 from harness_gym.tasks.grade import Extra, Grade
-from harness_gym.tasks.replay import Replay, ReplayError, Start
+from harness_gym.tasks.replay import HOW_TO_IGNORE, Replay, ReplayError, Start
 from harness_gym.tasks.toolbox import Hook
 from harness_gym.transcript import transcript
 from harness_gym.wire.request import Request
@@ -321,7 +321,7 @@ class HarnessEnv(gym.Env[Observation, Action]):
                 self.activity.end(valid=False)
                 raise ReplayError(
                     f"Task {self.task.id!r} did not reach its start: after reply {step} {problem}. "
-                    "If that may differ, pass a pattern for it as ignore=."
+                    + HOW_TO_IGNORE
                 )
         self._started.clock.seconds = 0
         return observation, info

@@ -1,4 +1,5 @@
 import random
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -77,8 +78,9 @@ def test_the_step_that_lost_the_reward_is_found_in_a_harness(make, failure):
     assert "Step 3 lost the reward" in str(found.chances)
 
 
-def test_it_goes_on_from_the_rollouts_of_the_same_policy_only(make, failure, tmp_path):
+def test_it_goes_on_from_the_rollouts_of_the_same_policy_only(make, failure, tmp_path, caplog):
     pool = make(num_envs=2)
+    save_episode(failure, tmp_path / "episodes/batch-0001")
 
     def careful(observation):
         step = sum(message["role"] == "assistant" for message in observation["messages"])
@@ -96,6 +98,8 @@ def test_it_goes_on_from_the_rollouts_of_the_same_policy_only(make, failure, tmp
         2,
     ]
     assert pool.stats().finished == 7
+    assert (caplog.text.count("This replaces"), caplog.text.count("raise max_rollouts")) == (1, 4)
+    shutil.rmtree(tmp_path / "episodes")
     save_episode(replace(failure, seconds=9.0), tmp_path)
     with pytest.raises(UsageError, match="another episode"):
         tries(careful, 1)

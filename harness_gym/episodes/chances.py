@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from harness_gym.console import plain
 
+_LIKELY = 0.8
+
 
 @dataclass(frozen=True)
 class Chance:
@@ -50,11 +52,10 @@ class Chances:
     @property
     def finding(self) -> str:
         """In a sentence, with steps counted from 1, as the viewer shows them."""
-        found = (
-            "No step lost the reward: the policy seldom succeeds from any of them"
-            if self.mistake is None
-            else f"Step {self.mistake + 1} lost the reward"
-        )
+        found = "No step lost the reward: the policy seldom succeeds from any of them"
+        if self.mistake is not None:
+            lost = "lost" if self.confidence > _LIKELY else "may have lost"
+            found = f"Step {self.mistake + 1} {lost} the reward"
         tries = sum(step.tries for step in self.steps)
         return f"{found} ({self.confidence:.0%} sure, after {tries} rollouts of {self.policy})."
 

@@ -135,6 +135,11 @@ class Episode:
         return sum(call.reward for call in self.calls) if self.calls else float(self.verdict.success)
 
     @property
+    def replayed(self) -> int:
+        """How many of its first calls are another episode's. They are not learned again."""
+        return self.branch.step if self.branch else 0
+
+    @property
     def advantage(self) -> float | None:
         """The mean of its calls' advantages, if a trainer kept it and learned from it."""
         known = [each for each in self.training.advantages if each is not None] if self.training else []

@@ -46,7 +46,8 @@ class Report:
         if not (self._groups or self._unscored or (self._folder and viewer.curve_files(self._folder))):
             where = f" in {self._folder}" if self._folder else ""
             raise UsageError(
-                f"There are no episodes{where}. Pass the `out` of a rollout, an eval or a training."
+                f"There are no episodes{where}. Pass the `out` of a rollout, an eval or a training, once one "
+                "of its episodes has ended."
             )
         self._ks = checked_ks(k)
         self.scores = scores.scores(self._groups, self._ks)

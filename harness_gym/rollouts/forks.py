@@ -18,7 +18,7 @@ from harness_gym.rollouts.jobs import Fork
 from harness_gym.rollouts.replaying import Retracing
 from harness_gym.tasks import Task, TaskSource, load_tasks, task_hash
 from harness_gym.tasks.registry import SPLITS, SUITES
-from harness_gym.tasks.replay import Move, ReplayError, Start, results_in
+from harness_gym.tasks.replay import HOW_TO_IGNORE, Move, ReplayError, Start, results_in
 from harness_gym.wrappers.base import Wrapper
 
 _BUNDLED_ID = re.compile(rf"((?:{'|'.join(SUITES)})/[\w-]+)/({'|'.join(SPLITS)})(-\d+)?")
@@ -82,9 +82,9 @@ class Forked(Wrapper):
                 observation, _, _, _, info = self.env.step(past.renamed(replace(recorded.reply, tokens=None)))
                 if "outcome" in info and not info["valid"]:
                     raise InfraError(info["error"])
-        except ReplayError:
+        except ReplayError as error:
             self._core.abandon()
-            raise
+            raise ReplayError(f"{error} {HOW_TO_IGNORE}") from None
         return observation, info
 
     def close(self) -> None:
@@ -146,7 +146,9 @@ def task_of(episode: Episode, tasks: list[Task]) -> Task:
         (task for task in itertools.chain(tasks, _bundled(episode)) if task.id == episode.task_id), None
     )
     if task is None:
-        raise UsageError(f"The task of {episode!r} is not at hand. Pass it, or its suite, as tasks=.")
+        raise UsageError(
+            f"The task of {episode!r} is not at hand. Pass it, or its suite, as tasks= or --tasks."
+        )
     if task_hash(task) != episode.origin.task_hash:
         raise UsageError(f"{episode!r} was not played on task {task.id!r} as it is now. Pass the old one.")
     return task

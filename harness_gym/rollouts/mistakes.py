@@ -1,5 +1,6 @@
 """Finding the step that lost an episode's reward, by forking along it."""
 
+import logging
 import numbers
 import os
 from contextlib import closing
@@ -7,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from harness_gym.console import progress
+from harness_gym.console import plain, progress
 from harness_gym.episodes import Episode, episode_path, make_folder, read_episode, save_episode
 from harness_gym.episodes.chances import Chances
+from harness_gym.episodes.files import episode_files
 from harness_gym.episodes.schema import digest_of
 from harness_gym.errors import InfraError, UsageError, whole_number
 from harness_gym.messages import Policy
@@ -23,9 +26,12 @@ from harness_gym.rollouts.player import players_in
 from harness_gym.rollouts.reuse import Reuse
 from harness_gym.rollouts.stream import Stream
 from harness_gym.tasks import TaskSource
+from harness_gym.tasks.replay import HOW_TO_IGNORE
 
 _AT_ONCE = 8
 _FEW = 3
+
+_log = logging.getLogger("harness_gym")
 
 
 def find_mistake(
@@ -50,8 +56,8 @@ def find_mistake(
         confidence: It stops once it is this sure of the step.
         max_rollouts: Or else after this many.
         ignore: A regular expression for what else may differ in the tools' results.
-        out: A folder in which the episode is saved with its chances as they come, such as its own. The same
-            call then goes on from them.
+        out: A folder in which the episode is saved with its chances as they come. If its file is below
+            that folder, it is saved there. The same call then goes on from them.
     """
     check_forkable(episode, ignore)
     whole_number("max_rollouts", max_rollouts)
@@ -63,25 +69,25 @@ def find_mistake(
         raise UsageError(f"{episode!r} is no failure that a policy played, so it has no mistake to find.")
     task = live_task(env_or_pool, episode, tasks)
     players = [player for player in players_in(env_or_pool, policy) if Fork(episode, 0).fits(player.core)]
-    folder = None if out is None else make_folder(out)
-
-    with closing(Reuse(folder or Path(), [task], players[:1], 0)) as reuse:
+    folder, earlier = (None, None) if out is None else _stored(episode, make_folder(out))
+    with closing(Reuse(Path(), [task], players[:1], 0)) as reuse, closing(Stream(env_or_pool)) as stream:
         origin = reuse.origin(task, players[0])
         made_by = Digester()([repr(origin), ignore])
-        earlier = _stored_chances(episode, folder) if folder else None
-        tries, successes = np.zeros((2, len(episode.calls)), np.int64)
-        for step, chance in enumerate(earlier.steps if earlier and earlier.made_by == made_by else ()):
-            tries[step], successes[step] = chance.tries, chance.successes
+        tries, successes = _counts(earlier, made_by, len(episode.calls))
         played, errors = int(tries.sum()), list[str | None]()
-
-        with closing(Stream(env_or_pool)) as stream, progress("Forks", max_rollouts, played) as advance:
+        with progress("Forks", max_rollouts, played) as advance:
             while True:
                 posterior = Posterior(tries, successes)
-                chances = posterior.chances(origin.model, made_by)
+                found = replace(episode, chances=(chances := posterior.chances(origin.model, made_by)))
                 if folder and tries.any():
-                    save_episode(replace(episode, chances=chances), folder)
-                if (tries.any() and chances.confidence >= confidence) or played >= max_rollouts:
-                    return replace(episode, chances=chances)
+                    save_episode(found, folder)
+                if tries.any() and chances.confidence >= confidence:
+                    return found
+                if played >= max_rollouts:
+                    _log.warning(
+                        "It is not yet sure after %d rollouts. To go on, raise max_rollouts.", played
+                    )
+                    return found
                 steps = posterior.most_telling(min(len(players), _AT_ONCE, max_rollouts - played))
                 jobs = [Job(task, i, 0, fork=Fork(episode, step, ignore)) for i, step in enumerate(steps)]
                 for step, future in zip(steps, stream.submit(jobs, policy), strict=True):
@@ -93,12 +99,25 @@ def find_mistake(
                     played += 1
                     advance(1)
                 if len(errors) >= min(_FEW, max_rollouts) and len(errors) > tries[steps].max():
-                    raise InfraError(f"{len(errors)} forks of {episode!r} failed. The last: {errors[-1]}")
+                    failed = f"{len(errors)} forks of {episode!r} failed."
+                    raise InfraError(f"{failed} The last: {errors[-1]} {HOW_TO_IGNORE}")
 
 
-def _stored_chances(episode: Episode, folder: Path) -> Chances | None:
-    if not (path := episode_path(folder, episode.task_id, episode.sample)).exists():
-        return None
-    if digest_of(stored := read_episode(path)) != digest_of(episode):
+def _stored(episode: Episode, out: Path) -> tuple[Path, Chances | None]:
+    """The folder of the episode's own file, if that is below `out`, with the chances that it has."""
+    path = episode_path(out, episode.task_id, episode.sample)
+    for file in (file for file in episode_files(out) if file.name == path.name):
+        if digest_of(stored := read_episode(file)) == digest_of(episode):
+            return file.parent, stored.chances
+    if path.exists():
         raise UsageError(f"{path} is another episode, which would be lost. Pass another `out`.")
-    return stored.chances
+    return out, None
+
+
+def _counts(earlier: Chances | None, made_by: str, steps: int) -> NDArray[np.int64]:
+    """The tries and the successes at each step."""
+    if earlier and earlier.made_by == made_by:
+        return np.array([(step.tries, step.successes) for step in earlier.steps]).T
+    if earlier:
+        _log.warning("This replaces what another policy, env or task showed: %s", plain(earlier.finding))
+    return np.zeros((2, steps), np.int64)

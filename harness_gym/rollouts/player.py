@@ -62,7 +62,9 @@ class Player:
             self.core.next_task = following.task if following else None
             episode, differs = self._try(job, journal)
             if differs and not job.fork:
-                _log.warning("%r starts afresh. %s", episode, plain(episode.error or ""))
+                _log.warning(
+                    "Task %r #%d starts afresh. %s", job.task.id, job.sample, plain(episode.error or "")
+                )
                 episode, differs = self._try(job, journal)
             if episode.valid:
                 break
@@ -99,7 +101,7 @@ class Player:
             branch = Branch(fork.step, fork.episode.sample, training.batch if training else None)
         else:
             calls = journal.resume() if journal else []
-            past = Retracing(self.core, calls, len(calls), compares_images=True)
+            past = Retracing(self.core, calls, len(calls), is_resumed=True)
         try:
             info = self._play(job, recording, past, journal)
         except InfraError as error:

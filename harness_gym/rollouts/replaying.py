@@ -14,7 +14,7 @@ class Retracing:
     """Follows recorded calls, and gives the replies of the first `steps`. Then the policy takes over.
 
     Args:
-        compares_images: For where it costs little to give up, since a blinking cursor is a difference too.
+        is_resumed: It can start afresh, so even a picture that differs is a reason to give up.
     """
 
     def __init__(
@@ -23,19 +23,16 @@ class Retracing:
         calls: Sequence[Call],
         steps: int,
         ignore: str | None = None,
-        compares_images: bool = False,
+        is_resumed: bool = False,
     ) -> None:
         self._core, self._calls, self._steps, self._step = core, calls[: steps + 1], steps, -1
-        self._replay, self._compares_images = Replay(ignore, core.harness.keeps_order), compares_images
+        self._replay, self._is_resumed = Replay(ignore, core.harness.keeps_order), is_resumed
 
     def recorded(self, observation: Observation, info: dict[str, Any]) -> Call | None:
         """Take what the env has given, at its end too. Returns the call whose reply is due, if one is."""
         self._step += 1
         if self._step < len(self._calls) and (problem := self._difference(observation, info)):
-            raise ReplayError(
-                f"The replay differs after {self._step} of its replies: {problem}. If that may differ, "
-                "pass a pattern for it as ignore=."
-            )
+            raise ReplayError(f"The replay differs after {self._step} of its replies: {problem}.")
         return self._calls[self._step] if self._step < self._steps else None
 
     def renamed(self, reply: Reply) -> Reply:
@@ -45,7 +42,7 @@ class Retracing:
         call, core = self._calls[self._step], self._core
         if "outcome" in info:
             return f"the episode ended as {info['outcome']}" if info["valid"] else None
-        if self._compares_images and _new_images(observation) != _new_images(call.observation):
+        if self._is_resumed and _new_images(observation) != _new_images(call.observation):
             return "a picture is another"
         if not self._step:
             return None

@@ -30,6 +30,8 @@ _OF_PROCESSES = re.compile(
 _PROCESS_LABEL = re.compile(r"(\b\w*pid|\bsession ID|\bprocess|^\[\d+\][+-]?)[\"' :=(]*$", re.IGNORECASE)
 _SHOWN = 60
 
+HOW_TO_IGNORE = "If that may differ, pass a pattern for it as ignore=."
+
 
 class ReplayError(InfraError):
     """Recorded replies did not lead to the state that they led to then."""

@@ -30,7 +30,7 @@ class _Batch(NamedTuple):
 
 @dataclass
 class Archive:
-    """Past the budget, every batch keeps equally many episodes, in whole groups as far as they fit.
+    """Past the budget, every batch keeps equally many groups. Only its last one is ever split.
 
     Which ones go is drawn from their names alone, so the rest is a fair sample whatever they hold.
     """
@@ -70,10 +70,10 @@ class Archive:
 
     def earlier(self, task_id: str, before: int) -> Iterator[Episode]:
         """A task's episodes in the batches before that one, from the latest back."""
-        start = episode_stem(task_id, 0).removesuffix("0")
+        task = _task(episode_stem(task_id, 0))
         for batch in sorted(self._files, reverse=True):
             is_wanted = batch.number < before and not batch.is_validation
-            for name in (name for name in self._files[batch] if is_wanted and name.startswith(start)):
+            for name in (name for name in self._files[batch] if is_wanted and _task(name) == task):
                 with suppress(DamagedEpisodeError):
                     yield read_episode(self._folder(batch) / name)
 
@@ -88,30 +88,35 @@ class Archive:
         return self.out / "episodes" / str(batch)
 
     def _listed(self, batch: _Batch) -> dict[str, int]:
-        """The size of each file, from the last to go to the first."""
+        """The size of each file, from the last to go to the first. A branch comes after its parent."""
 
-        def draw(name: str) -> list[bytes]:
-            task = name.removesuffix(SUFFIX).rpartition(".")[0]
-            return [hashlib.sha256(os.fsencode(f"{batch}{part}")).digest() for part in (task, name)]
+        def place(name: str) -> tuple[bytes, int, str]:
+            return hashlib.sha256(os.fsencode(f"{batch}{_task(name)}")).digest(), len(name), name
 
         sizes = {path.name: path.stat().st_size for path in self._folder(batch).glob(f"[!.]*{SUFFIX}")}
-        return {name: sizes[name] for name in sorted(sizes, key=draw)}
+        return {name: sizes[name] for name in sorted(sizes, key=place)}
 
     def _fit(self) -> None:
-        def fullness(batch: _Batch) -> tuple[int, int]:
+        def fullness(batch: _Batch) -> tuple[int, int, int]:
             """Once each batch is down to one episode, every second batch goes, and so on."""
-            return len(self._files[batch]), -(batch.number & -batch.number)
+            groups = len(set(map(_task, self._files[batch])))
+            return groups, len(self._files[batch]) * (groups == 1), -(batch.number & -batch.number)
 
         excess = sum(sum(sizes.values()) for sizes in self._files.values()) - self.megabytes * 1e6
-        if excess > 0:
-            say_once(
-                f"The episodes fill episodes_mb = {self.megabytes:g}, so a sample of each batch is kept."
-            )
+        if excess <= 0:
+            return
+        say_once(f"Episodes now fill episodes_mb = {self.megabytes:g}, so each batch keeps a sample.")
+        ranking = {batch: fullness(batch) for batch in self._files}
         while excess > 0:
-            fullest = max(self._files, key=fullness)
-            name, size = next(reversed(self._files[fullest].items()))
-            self._remove(fullest, [name])
-            excess -= size
+            sizes = self._files[fullest := max(ranking, key=ranking.__getitem__)]
+            *others, last = sizes
+            group = [name for name in others if _task(name) == _task(last)]
+            names = [last] if group == others else [*group, last]
+            excess -= sum(sizes[name] for name in names)
+            self._remove(fullest, names)
+            del ranking[fullest]
+            if sizes:
+                ranking[fullest] = fullness(fullest)
 
     def _remove(self, batch: _Batch, names: Sequence[str]) -> None:
         for name in names:
@@ -121,3 +126,8 @@ class Archive:
             del self._files[batch]
             with suppress(OSError):  # Whatever else it holds is not ours.
                 self._folder(batch).rmdir()
+
+
+def _task(name: str) -> str:
+    """What the files of one task share."""
+    return name.removesuffix(SUFFIX).rpartition(".")[0]

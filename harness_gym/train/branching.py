@@ -44,7 +44,7 @@ class Tree:
         rewards = defaultdict(list)
         for episode, path in zip(episodes, self.paths, strict=True):
             rewards[path[-1]].append(episode.reward)
-            for node, following in itertools.pairwise(path[_first_own(episode) :]):
+            for node, following in itertools.pairwise(path[episode.replayed :]):
                 self.draws[node].append(following)
         self.values = {node: fmean(each) for node, each in rewards.items()}
         for node in sorted(self.draws, reverse=True):
@@ -73,7 +73,7 @@ def tree_relative(
             tree = Tree(group)
             scale = pstdev(float(each.reward) for each in group) + 1e-8 if normalize_advantages else 1
             for episode, path in zip(group, tree.paths, strict=True):
-                by_turn[id(episode)] = [each / scale for each in _advantages(tree, path, _first_own(episode))]
+                by_turn[id(episode)] = [each / scale for each in _advantages(tree, path, episode.replayed)]
 
     def by_token(episode: Episode) -> NDArray[np.float32]:
         lengths = [
@@ -84,10 +84,10 @@ def tree_relative(
     return list(map(by_token, episodes))
 
 
-def _advantages(tree: Tree, path: Sequence[int], first_own: int) -> Iterator[float]:
+def _advantages(tree: Tree, path: Sequence[int], replayed: int) -> Iterator[float]:
     baseline = None
     for step, (node, following) in enumerate(itertools.pairwise(path)):
-        if step >= first_own and len(tree.draws[node]) > 1:
+        if step >= replayed and len(tree.draws[node]) > 1:
             baseline = tree.values[node]
         yield 0.0 if baseline is None else tree.values[following] - baseline
 
@@ -135,7 +135,7 @@ def plan_forks(episodes: Sequence[Episode], stored: Mapping[str, Episode], count
     untold = [group for id, group in groups.items() if id not in {task_id for task_id, _ in places}]
     hopeless = [group for group in untold if not group[0].verdict.success]
     for group in hopeless if hopeless or places else untold:
-        places[group[0].task_id, 0] = hope, sum(not _first_own(each) for each in group), Fork(group[0], 0)
+        places[group[0].task_id, 0] = hope, sum(not each.replayed for each in group), Fork(group[0], 0)
 
     offers = (
         (worth / (max(draws, 1) + more), fork)
@@ -152,9 +152,9 @@ def _openings(
     """Each with its worth and its node. Of a stored failure, only the turn that was least likely counts."""
     episodes = [*group, stored] if stored else group
     worst, best = min(each.reward for each in episodes), max(each.reward for each in episodes)
-    for episode in episodes:
+    for episode in [stored] if stored else group:
         path, doubts = tree.path(episode), [*map(_doubt, episode.calls)]
-        steps = range(_first_own(episode), len(doubts)) if episode.reward == best else []
+        steps = range(episode.replayed, len(doubts)) if episode.reward == best else []
         for step in steps or [int(np.argmax(doubts))] * (episode is stored):
             values = [tree.values[following] for following in tree.draws.get(path[step], ())]
             has_parted = len(values) > 1 and max(values) > min(values)
@@ -165,7 +165,3 @@ def _openings(
 def _doubt(call: Call) -> float:
     """The chance that the policy replies otherwise."""
     return 1 - math.exp(call.reply.tokens.logprobs.sum()) if call.reply.tokens else 0.0
-
-
-def _first_own(episode: Episode) -> int:
-    return episode.branch.step if episode.branch else 0

@@ -55,7 +55,7 @@ def test_a_row_for_each_episode_and_each_step(tmp_path):
     expected |= {
         "failed_checks": ["read"],
         "answer": "Gone ?",
-        "prompt_tokens": 300,
+        "prompt_tokens": 200,
         "metadata.family": "cat",
     }
     assert first.items() >= (expected | {"file": str(files[0]), "branched_at": 1}).items()

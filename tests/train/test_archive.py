@@ -37,14 +37,21 @@ def test_past_the_budget_every_batch_keeps_a_fair_sample_of_whole_groups(tmp_pat
             archive = Archive(tmp_path, "GRPO", 3)
         archive.keep(number, batch(), {})
         assert size(tmp_path) <= 3e6
-    assert size(tmp_path) > 2.9e6
+    assert size(tmp_path) > 2.8e6
     episodes, counts = hg.load_episodes(tmp_path), kept(tmp_path).values()
     assert len(counts) == 40
-    assert 4 < min(counts) >= max(counts) - 1 < 16
+    assert 4 <= min(counts) >= max(counts) - 4 < 16
     groups = Counter((episode.training.batch, episode.task_id) for episode in episodes)
-    assert max(Counter(number for (number, _), count in groups.items() if count < 4).values()) == 1
+    assert set(groups.values()) == {4}
     assert sum(episode.verdict.success for episode in episodes) / len(episodes) == pytest.approx(0.5, abs=0.1)
     assert {episode.training.played for episode in episodes} == {32}
+
+
+def test_a_batchs_last_group_keeps_its_first_episodes(tmp_path):
+    Archive(tmp_path, "GRPO", 0.02).keep(1, [replace(SHORT, sample=i) for i in range(12)], {})
+    samples = [episode.sample for episode in hg.load_episodes(tmp_path)]
+    assert samples == [*range(len(samples))]
+    assert 2 < len(samples) < 12
 
 
 def test_a_budget_for_less_than_an_episode_of_each_batch_thins_the_batches_evenly(tmp_path):

@@ -168,7 +168,7 @@ def test_a_group_that_ties_forks_from_a_stored_episode_with_another_reward():
     assert stored["t"] is success
     assert plan_forks(tied, stored, 2) == [Fork(success, 2)] * 2
     solved = [made([call.reply for call in episode.calls], 1) for episode in tied]
-    failure = made([reply(f"old-{turn}", chance) for turn, chance in enumerate([0.9, 0.01, 0.5])], 0)
+    failure = made([reply(f"old-{turn}", chance) for turn, chance in enumerate([0.9, 0.7, 0.8])], 0)
     assert plan_forks(solved, {"t": failure}, 2) == [Fork(failure, 1)] * 2
     assert plan_forks(tied, {}, 3) == [Fork(tied[0], 0)] * 3
 
@@ -257,7 +257,9 @@ def test_a_fork_that_fails_costs_only_its_branch(make, policy, caplog):
     [metrics] = hg.train.GRPO(
         policy, make(tasks=never_alike), batch_size=16, group_size=4, branches=12
     ).learn(16)
-    assert (metrics["invalid"], metrics["branches"], metrics["success"]) == (12, 0, 0.5)
+    # A fork from the very start has nothing to replay.
+    assert metrics["invalid"] == 12 - metrics["branches"] > 6
+    assert metrics["success"] == 0.5
     assert policy.version == version + 1
     assert "the user said something else" in caplog.text
     assert "played again" not in caplog.text

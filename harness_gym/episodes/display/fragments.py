@@ -43,7 +43,7 @@ def fragments(episode: Episode, *, inline_pictures: bool = True) -> Iterator[str
 class _Page:
     def __init__(self, episode: Episode, figures: Iterator[str]) -> None:
         self._reader, self._figures = ToolCallReader(episode), figures
-        self._replayed = episode.branch.step if episode.branch else 0
+        self._replayed = episode.replayed
         self._chances = dict(enumerate(episode.chances.steps if episode.chances else ()))
         self._mistake = episode.chances.mistake if episode.chances else None
         by_call = enumerate(episode.training.advantages if episode.training else ())

@@ -4,7 +4,8 @@ const SVG_TAGS = new Set(["svg", "rect", "line"]);
 const byId = (id) => document.getElementById(id);
 const number = (value) => value.toLocaleString("en");
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
-const percent = (share) => `${Math.round(100 * share)}%`;
+// It rounds a half as Python does.
+const percent = new Intl.NumberFormat("en", { style: "percent", roundingMode: "halfEven", useGrouping: false }).format;
 const decimal = (value) => (value === undefined ? "-" : String(Number(value.toPrecision(3))));
 const signed = (value) => (value === undefined ? "-" : `${value <= -0.005 ? "-" : "+"}${Math.abs(value).toFixed(2)}`);
 

@@ -63,9 +63,10 @@ function groupRows(group, largest) {
   const within = { view: "episodes", source: source.id, batch, purpose };
   const ranked = group.filter(({ status }) => status !== "invalid").sort((a, b) => b.reward - a.reward);
   const compare = element("a", { href: link({ ...within, episode: ranked[0]?.id, other: ranked.at(-1)?.id }) }, "Best beside worst");
+  const tie = ranked.some(({ advantage }) => advantage) ? "Those kept have one reward" : "The rewards tie";
   const heading = element("th", { rowspan: group.length, scope: "rowgroup" }, task, ranked.length > 1 && [
     element("small", {}, `${tally(group).words} solved`),
-    element("small", {}, ranked[0].reward === ranked.at(-1).reward ? "The rewards tie" : compare),
+    element("small", {}, ranked[0].reward === ranked.at(-1).reward ? tie : compare),
   ]);
   return element("tbody", { "data-key": task }, group.map((episode, place) => element("tr", { "data-key": episode.id },
     place === 0 && heading,
@@ -76,8 +77,12 @@ function groupRows(group, largest) {
     element("td", { class: "number" }, String(episode.steps)),
     element("td", { class: "gist", title: episode.gist },
       episode.alerts.map(([mark]) => element("span", { class: "tag invalid" }, mark)),
-      episode.branch && element("span", { class: "tag" }, `from #${episode.branch.sample} at step ${episode.branch.step + 1}`),
+      episode.branch && element("span", { class: "tag" }, branchName(episode.branch)),
       episode.gist))));
+}
+
+function branchName({ sample, step }) {
+  return step ? `from #${sample} at step ${step + 1}` : "a further try";
 }
 
 function signedBar(share) {
