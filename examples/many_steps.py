@@ -29,7 +29,7 @@ CODEX = {
 }
 MODEL = {"max_tokens": 56, "dtype": "bfloat16", "temperature": 0.7}
 GRPO = {"batch_size": 32, "group_size": 4, "minibatch_size": 8, "learning_rate": 3e-4}
-METHODS = {"grpo": GRPO, "branching": GRPO | {"branches": 16, "group_size": 2}}
+METHODS = {"grpo": GRPO, "branching": GRPO | {"branches": 16, "minibatch_size": 16}}
 TOKENS = {"half": 20_000, "whole": 40_000}
 SEEDS = 0, 1, 2
 RUNS = {f"grpo-{seed}": ["half", "whole"] for seed in SEEDS}
