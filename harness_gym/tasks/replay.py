@@ -25,9 +25,11 @@ _NAME = re.compile(r"/tmp/tmp[.\w]{6,}|\b(?:[0-9a-f]{40}|[0-9a-f]{7,12}|\d+)\b")
 _ABBREVIATED = 7
 _OF_COMMITS = re.compile(r"\b(git|commit|HEAD)\b|^\[\S+ (\(root-commit\) )?[0-9a-f]{7,12}\]", re.MULTILINE)
 _OF_PROCESSES = re.compile(
-    r"\$[!$]|/proc/|\b(\w*pid\w*|p?kill|pgrep|ps|wait|jobs|session_id)\b", re.IGNORECASE
+    r"\$[!$]|/proc/|\b((\w+_)?p?pid(s|of|_?file)?|p?kill|pgrep|ps|wait|jobs|session_id)\b", re.IGNORECASE
 )
-_PROCESS_LABEL = re.compile(r"(\b\w*pid|\bsession ID|\bprocess|^\[\d+\][+-]?)[\"' :=(]*$", re.IGNORECASE)
+_PROCESS_LABEL = re.compile(
+    r"(\b(\w+_)?p?pid|\bsession ID|\bprocess|^\[\d+\][+-]?)[\"' :=(]*$", re.IGNORECASE
+)
 _SHOWN = 60
 
 HOW_TO_IGNORE = "If that may differ, pass a pattern for it as ignore=."
