@@ -10,7 +10,7 @@ import numpy as np
 
 from harness_gym.rollouts.chances import Posterior
 
-TRIALS = 40
+TRIALS = 20
 
 
 def search(steps, chance, seed, choose):
@@ -24,7 +24,7 @@ def search(steps, chance, seed, choose):
 
 
 def main():
-    for steps, chance in (8, 0.7), (50, 0.7), (50, 0.3):
+    for steps, chance in (8, 0.7), (8, 0.3), (50, 0.7):
         ways = {
             "one at a time": lambda posterior: posterior.most_telling(1),
             "four at a time": lambda posterior: posterior.most_telling(4),
