@@ -106,7 +106,7 @@ def env_lines(env_id, env_type):
 def command_lines():
     group = typer.main.get_command(cli.app)
     yield from (f"harness-gym {option}" for given in group.params for option in given.opts)
-    for name in re.findall(r"^<!-- options: (\w+) -->", REFERENCE, flags=re.M):
+    for name in re.findall(r"^<!-- options: ([\w-]+) -->", REFERENCE, flags=re.M):
         yield f"harness-gym {name}"
         params = group.commands[name].params
         yield from (f"harness-gym {name} {option}" for given in params for option in given.opts)

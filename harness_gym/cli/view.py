@@ -26,7 +26,7 @@ def view(
         int | None, typer.Option(min=0, max=65535, help="For --watch. By default 8760, or any that is free.")
     ] = None,
 ) -> None:
-    """Write a run's report as one HTML file, or serve it while the run goes on.
+    """Write a run's report as one HTML file, or serve it live.
 
     It has the tables, the learning curves and every episode. Its path or its address is printed.
     """

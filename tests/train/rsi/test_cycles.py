@@ -125,7 +125,7 @@ def run(rsi, tmp_path_factory):
         patch.setattr(
             PPO,
             "_validate",
-            lambda self: {"validation_success": len(self._history) == 4, "validation_reward": 0},
+            lambda self, _: {"validation_success": len(self._history) == 4, "validation_reward": 0},
         )
         done = rsi(out, rpr=rpr).learn(cycles=2)
     return SimpleNamespace(
