@@ -43,7 +43,11 @@ class Origin:
     @property
     def model(self) -> str:
         """The policy's name, with its version if it has one."""
-        return self.policy if self.policy_version is None else f"{self.policy} v{self.policy_version}"
+        return model_name(self.policy, self.policy_version)
+
+
+def model_name(policy: str, version: int | None) -> str:
+    return policy if version is None else f"{policy} v{version}"
 
 
 @dataclass(frozen=True, kw_only=True)

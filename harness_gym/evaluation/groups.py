@@ -49,16 +49,12 @@ class Group:
         return settings
 
 
-def model_name(policy: str, version: int | None) -> str:
-    return policy if version is None else f"{policy} v{version}"
-
-
 def gather(episodes: Iterable[tuple[Summary, str, Cell | None]]) -> list[Group]:
     """Each episode comes with the name of its suite, and its cell."""
     groups: dict[tuple[object, ...], Group] = {}
     for episode, suite, cell in episodes:
         origin = episode.origin
-        model = cell.model if cell else model_name(origin.policy, origin.policy_version)
+        model = cell.model if cell else origin.model
         group = Group(model, suite, origin, cell)
         group = groups.setdefault((model, suite, group.harness, cell and cell.order), group)
         group.episodes.append(episode)

@@ -13,10 +13,11 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from harness_gym.console import console, plain
 from harness_gym.episodes import Episode, episode_path, make_folder
+from harness_gym.episodes.episode import model_name
 from harness_gym.episodes.files import episode_files
 from harness_gym.errors import UsageError, require_extra, whole_number
 from harness_gym.evaluation.eval_json import Cell, claim, folder_of, weights_digest
-from harness_gym.evaluation.groups import Group, gather, model_name
+from harness_gym.evaluation.groups import Group, gather
 from harness_gym.evaluation.report import Report, checked_ks
 from harness_gym.evaluation.summary import Summary
 from harness_gym.messages import Policy

@@ -85,7 +85,7 @@ class Summary:
 
 
 def _moves(episode: Episode) -> Iterator[str]:
-    for call in episode.calls[episode.branch.step if episode.branch else 0 :]:
+    for call in episode.calls[episode.replayed :]:
         uses = [ToolUse(entry) for entry in call.reply.message.get("tool_calls") or []]
         if call.kind == "main" and not uses:
             yield f"“{text_of(call.reply.message).strip()}”"

@@ -132,7 +132,8 @@ def plan_forks(episodes: Sequence[Episode], stored: Mapping[str, Episode], count
                 places[task_id, node] = worth, len(tree.draws.get(node, ())), fork
     # Or else the only task that has succeeded would get all forks, and the update would fit just that one.
     hope = _HOPE * max((worth for worth, _, _ in places.values()), default=1)
-    untold = [group for id, group in groups.items() if id not in {task_id for task_id, _ in places}]
+    told = {task_id for task_id, _ in places}
+    untold = [group for id, group in groups.items() if id not in told]
     hopeless = [group for group in untold if not group[0].verdict.success]
     for group in hopeless if hopeless or places else untold:
         places[group[0].task_id, 0] = hope, sum(not each.replayed for each in group), Fork(group[0], 0)
