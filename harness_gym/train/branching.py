@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,13 +20,11 @@ Earlier: TypeAlias = Callable[[str], Iterator[Episode]]
 """From a task's id to its episodes in earlier batches, the latest first."""
 
 _LOOKED_BACK = 32
-_AT_A_FORK = 2
-"""One branch alone may have nothing to be compared with."""
 _NEGLIGIBLE = 1e-6
+_REPLAY_COST = 0.25
+"""Of a turn, beside sampling it."""
 _UNKNOWN = 0.5
-"""How much of a task's range of rewards is taken to be at stake where no outcomes have parted yet."""
-_HOPE = 0.5
-"""What another try at a task that has only failed is worth, as a share of the batch's best fork."""
+"""What a fork is worth where no outcomes have parted yet, beside one where they have."""
 
 
 class Tree:
@@ -40,12 +38,15 @@ class Tree:
         self._nodes: dict[tuple[int, str], int] = {}
         self.draws: defaultdict[int, list[int]] = defaultdict(list)
         """Where each of the replies that were sampled at a node led."""
+        self.chances: dict[int, float] = {}
+        """Of the reply that led to a node."""
         self.paths = [self.path(episode) for episode in episodes]
         rewards = defaultdict(list)
         for episode, path in zip(episodes, self.paths, strict=True):
             rewards[path[-1]].append(episode.reward)
-            for node, following in itertools.pairwise(path[episode.replayed :]):
-                self.draws[node].append(following)
+            for step in range(episode.replayed, len(episode.calls)):
+                self.draws[path[step]].append(path[step + 1])
+                self.chances[path[step + 1]] = _chance(episode.calls[step])
         self.values = {node: fmean(each) for node, each in rewards.items()}
         for node in sorted(self.draws, reverse=True):
             self.values[node] = fmean(self.values[following] for following in self.draws[node])
@@ -112,57 +113,63 @@ def _place(episode: Episode) -> tuple[object, ...]:
 
 def round_sizes(count: int) -> list[int]:
     """Two rounds, since each waits for its slowest branch."""
-    first = min(math.ceil(count / 2 / _AT_A_FORK) * _AT_A_FORK, count)
-    return [size for size in (first, count - first) if size]
+    return [size for size in (count - count // 2, count // 2) if size]
 
 
 def plan_forks(episodes: Sequence[Episode], stored: Mapping[str, Episode], count: int) -> list[Fork]:
     """Where `count` more episodes of a batch begin. `stored` has an earlier one, for tasks whose rewards tie.
 
-    They go to the turns of a task's best episodes at which another reply is likely, and would matter. A fork
-    inside a failure mostly comes after the mistake, and teaches nothing. A state gets fewer forks the more
-    replies it has. A task that has only failed competes too, with its start.
+    The tasks compete for them. An update that rests on one task or state fits just that one, so each gets
+    fewer forks the more episodes it has.
     """
     groups = by_task(episode for episode in episodes if episode.valid and episode.calls)
-    places: dict[tuple[str, int], tuple[float, int, Fork]] = {}
-    for task_id, group in groups.items():
-        tree = Tree(group)
-        for worth, node, fork in _openings(tree, group, stored.get(task_id)):
-            if worth > places.get((task_id, node), (_NEGLIGIBLE,))[0]:
-                places[task_id, node] = worth, len(tree.draws.get(node, ())), fork
-    # Or else the only task that has succeeded would get all forks, and the update would fit just that one.
-    hope = _HOPE * max((worth for worth, _, _ in places.values()), default=1)
-    told = {task_id for task_id, _ in places}
-    untold = [group for id, group in groups.items() if id not in told]
-    hopeless = [group for group in untold if not group[0].verdict.success]
-    for group in hopeless if hopeless or places else untold:
-        places[group[0].task_id, 0] = hope, sum(not each.replayed for each in group), Fork(group[0], 0)
+    offers = (_offers(group, stored.get(task_id)) for task_id, group in groups.items())
+    best = heapq.merge(*offers, key=lambda offer: offer[0], reverse=True)
+    return [fork for _, fork in itertools.islice(best, count)]
 
-    offers = (
-        (worth / (max(draws, 1) + more), fork)
-        for worth, draws, fork in places.values()
-        for more in range(_AT_A_FORK, count + _AT_A_FORK, _AT_A_FORK)
+
+def _offers(group: Sequence[Episode], stored: Episode | None) -> Iterator[tuple[float, Fork]]:
+    """A task's forks, each with its worth, from the best on and without end."""
+    tree, best = Tree(group), max(episode.reward for episode in group)
+    openings: dict[int, _Opening] = {}
+    for episode in [*(each for each in group if each.reward == best), *filter(None, [stored])]:
+        for node, opening in _openings(tree, episode, best):
+            openings[node] = max(openings.get(node, opening), opening, key=lambda each: each.worth)
+    size = len(group)
+    while True:
+        node, chosen = max(openings.items(), key=lambda item: item[1].worth / item[1].replies)
+        # One reply alone has nothing to be compared with.
+        forks = 1 if node in tree.draws else 2
+        yield from [(chosen.worth / chosen.replies / size, chosen.fork)] * forks
+        openings[node], size = chosen._replace(replies=chosen.replies + forks), size + forks
+
+
+class _Opening(NamedTuple):
+    worth: float
+    replies: int
+    fork: Fork
+
+
+def _openings(tree: Tree, episode: Episode, best: float) -> Iterator[tuple[int, _Opening]]:
+    """A fork is worth the chance of a new reply that can still matter, for what it will cost.
+
+    In a failure, nothing matters after the mistake. That is taken to be among the unlikely turns.
+    """
+    path = tree.path(episode)
+    chances = np.array(
+        [tree.chances.get(n, _chance(c)) for n, c in zip(path[1:], episode.calls, strict=True)]
     )
-    best = heapq.nlargest(math.ceil(count / _AT_A_FORK), offers, key=lambda offer: offer[0])
-    return [fork for _, fork in best for _ in range(_AT_A_FORK)][:count]
+    doubt_ahead = np.cumsum((1 - chances + _NEGLIGIBLE)[::-1])[::-1]
+    for step, node in enumerate(path[:-1]):
+        cost = 1 - (1 - _REPLAY_COST) * step / len(chances)
+        seen = {following: tree.chances[following] for following in tree.draws.get(node, ())}
+        worth = max(1 - (sum(seen.values()) or chances[step]), _NEGLIGIBLE) / math.sqrt(cost)
+        if episode.reward == best and len({tree.values[following] for following in seen}) < 2:
+            worth *= _UNKNOWN
+        if episode.reward < best or not episode.verdict.success:
+            worth *= doubt_ahead[step] / doubt_ahead[0]
+        yield node, _Opening(worth, max(len(seen), 1), Fork(episode, step))
 
 
-def _openings(
-    tree: Tree, group: Sequence[Episode], stored: Episode | None
-) -> Iterator[tuple[float, int, Fork]]:
-    """Each with its worth and its node. Of a stored failure, only the turn that was least likely counts."""
-    episodes = [*group, stored] if stored else group
-    worst, best = min(each.reward for each in episodes), max(each.reward for each in episodes)
-    for episode in [stored] if stored else group:
-        path, doubts = tree.path(episode), [*map(_doubt, episode.calls)]
-        steps = range(episode.replayed, len(doubts)) if episode.reward == best else []
-        for step in steps or [int(np.argmax(doubts))] * (episode is stored):
-            values = [tree.values[following] for following in tree.draws.get(path[step], ())]
-            has_parted = len(values) > 1 and max(values) > min(values)
-            stake = max(values) - min(values) if has_parted else _UNKNOWN * (best - worst)
-            yield doubts[step] * stake, path[step], Fork(episode, step)
-
-
-def _doubt(call: Call) -> float:
-    """The chance that the policy replies otherwise."""
-    return 1 - math.exp(call.reply.tokens.logprobs.sum()) if call.reply.tokens else 0.0
+def _chance(call: Call) -> float:
+    return math.exp(call.reply.tokens.logprobs.sum()) if call.reply.tokens else 1.0

@@ -184,7 +184,7 @@ class Collector:
         groups = self._choose(count)
         tasks, draws = [group.task for group in groups], self._seed + groups[0].choice.number * self._samples
         check_same_tasks(tasks)
-        plan = Plan(tasks, self._samples, draws if seed is None else seed, self._samples == 1)
+        plan = Plan(tasks, self._samples, draws if seed is None else seed, not self._settings.has_groups)
         order = {id: place for place, id in enumerate(_distinct(tasks))}
         groups.sort(key=lambda group: order[group.task.id])  # As a rollout orders its episodes.
         for group in groups:

@@ -102,7 +102,7 @@ class OnPolicyTrainer(ABC, Generic[S]):
         """Train until `episodes` are played, counting earlier ones. Returns the metrics of every batch."""
         whole_number("episodes", episodes)
         settings, folder = self._settings, self._checkpoints.folder
-        symptoms = Symptoms(settings.samples > 1, self.learner.policy.max_tokens)
+        symptoms = Symptoms(settings.has_groups, self.learner.policy.max_tokens)
         logged = settings.model_dump(mode="json") | options_of(self._loss)
         with running_in(folder), ExitStack() as at_end:
             if self._history and not self._unsaved:

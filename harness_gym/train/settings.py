@@ -247,6 +247,11 @@ class OnPolicySettings(TrainerSettings):
     def forks(self) -> int:
         return 0
 
+    @property
+    def has_groups(self) -> bool:
+        """Whether a task's episodes are compared with each other."""
+        return self.samples > 1 or self.forks > 0
+
 
 class PPOSettings(OnPolicySettings):
     """The settings of PPO.
@@ -286,7 +291,7 @@ class GRPOSettings(OnPolicySettings):
     advantages: Function = "group_relative"
     branches: Annotated[int, Field(ge=0)] = 0
     max_refills: Annotated[int, Field(ge=0)] = 0
-    group_size: Annotated[int, Field(ge=2, validate_default=True)] = 8
+    group_size: Annotated[int, Field(ge=1, validate_default=True)] = 8
 
     @property
     def samples(self) -> int:
@@ -317,6 +322,10 @@ class GRPOSettings(OnPolicySettings):
     @classmethod
     def _whole_groups(cls, size: int, info: ValidationInfo) -> int:
         branches = info.data.get("branches", 0)
+        if size == 1 and (not branches or info.data.get("max_refills")):
+            raise PydanticCustomError(
+                "groups", "should be at least 2, unless there are branches and no refills"
+            )
         if (whole := info.data.get("batch_size", size + branches) - branches) % size:
             rule = f"should divide batch_size{' less branches' * bool(branches)}, which is {{n}}"
             raise PydanticCustomError("groups", rule, {"n": whole})

@@ -134,32 +134,58 @@ def test_one_reply_in_two_states_is_judged_in_each():
     assert [each[-1] for each in tree_relative(episodes, False)] == [0.5, -0.5, -0.5, 0.5]
 
 
-def test_forks_go_where_outcomes_part_and_never_to_a_certain_turn():
-    sure, done = reply("sure", 1), reply("done", 1)
-    tied = [made([reply(f"x{n}", 0.5), done], 1, task_id="tied") for n in range(2)]
-    mixed = [
-        made([sure, sure, reply(word, 0.5), sure, done], reward) for word, reward in [("a", 1), ("b", 0)]
-    ]
-    assert {(fork.episode.task_id, fork.step) for fork in plan_forks(tied + mixed, {}, 5)} == {("t", 2)}
-    assert len(plan_forks(tied + mixed, {}, 5)) == 5
-    chances = 1, 0.9, 0.2, 1, 0.3
-    long = [made([reply(f"{n}-{turn}", p) for turn, p in enumerate(chances)], n) for n in range(2)]
-    assert [(fork.episode.reward, fork.step) for fork in plan_forks(long, {}, 4)] == [(1, 2)] * 2 + [
-        (1, 4)
-    ] * 2
+def with_chances(chances, reward, name="", **fields):
+    replies = [reply(f"{name * (p < 1)}{turn}", p) for turn, p in enumerate(chances)]
+    return made(replies, reward, **fields)
+
+
+def places(episodes, count):
+    return [(fork.episode.task_id, fork.step) for fork in plan_forks(episodes, {}, count)]
+
+
+def test_forks_go_first_where_outcomes_part_and_never_to_a_certain_turn():
+    tied = [with_chances([1, 1, 0.1, 1], 1, name, task_id="tied") for name in "ab"]
+    mixed = [with_chances([1, 1, 0.1, 1], reward, name) for name, reward in [("a", 1), ("b", 0)]]
+    assert places(tied + mixed, 1) == [("t", 2)]
+    assert {*places(tied + mixed, 9)} == {("t", 2), ("tied", 2)}
+
+
+def test_no_fork_goes_to_a_state_whose_replies_have_all_been_seen():
+    episodes = [with_chances([0.5, 0.9], reward, name) for name, reward in [("a", 1), ("b", 0)]]
+    assert plan_forks(episodes, {}, 3) == [Fork(episodes[0], 1)] * 3
+
+
+@pytest.mark.parametrize(("reward", "step"), [(0, 1), (1, 3)])
+def test_a_failure_forks_at_its_first_unlikely_turn_and_a_success_at_its_cheapest(reward, step):
+    assert places([with_chances([1, 0.2, 0.2, 0.2, 1], reward)], 1) == [("t", step)]
 
 
 def test_the_only_task_that_has_succeeded_does_not_get_all_forks():
-    episodes = [
-        made([reply(f"{n}", 0.5)], float(n == 0), task_id=f"t{n // 4}", sample=n % 4) for n in range(16)
-    ]
-    counts = Counter(fork.episode.task_id for fork in plan_forks(episodes, {}, 16))
+    episodes = [with_chances([0.1], float(n == 0), f"{n}", task_id=f"t{n // 4}") for n in range(16)]
+    counts = Counter(task_id for task_id, _ in places(episodes, 16))
     assert (len(counts), max(counts, key=counts.get)) == (4, "t0")
-    assert counts["t0"] <= 10
+    assert counts["t0"] <= 8
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_batch_gets_as_many_forks_as_were_asked_for_each_before_one_of_its_calls(seed):
+    draw = random.Random(seed)
+    episodes = [
+        with_chances(
+            draw.choices([1, 0.5, 1e-30], k=draw.randint(1, 5)),
+            draw.choice([0, 0.5, 1]),
+            draw.choice("ab"),
+            task_id=draw.choice("xyz"),
+        )
+        for _ in range(draw.randint(1, 9))
+    ]
+    forks = plan_forks(episodes, {}, count := draw.randint(1, 40))
+    assert len(forks) == count
+    assert all(0 <= fork.step < len(fork.episode.calls) for fork in forks)
 
 
 def test_a_group_that_ties_forks_from_a_stored_episode_with_another_reward():
-    tied = [made([reply(f"{n}-{turn}", 0.5) for turn in range(4)], 0) for n in range(2)]
+    tied = [made([reply(f"{n}-{turn}", 0.5 if turn == 0 else 1) for turn in range(4)], 0) for n in range(2)]
     success = made([reply(f"old-{turn}", chance) for turn, chance in enumerate([1, 0.9, 0.1, 1])], 1)
     edited = replace(success, origin=replace(success.origin, task_hash="other"))
     stored = counterparts(
@@ -168,9 +194,8 @@ def test_a_group_that_ties_forks_from_a_stored_episode_with_another_reward():
     assert stored["t"] is success
     assert plan_forks(tied, stored, 2) == [Fork(success, 2)] * 2
     solved = [made([call.reply for call in episode.calls], 1) for episode in tied]
-    failure = made([reply(f"old-{turn}", chance) for turn, chance in enumerate([0.9, 0.7, 0.8])], 0)
+    failure = made([reply(f"old-{turn}", chance) for turn, chance in enumerate([0.9, 0.4, 0.8])], 0)
     assert plan_forks(solved, {"t": failure}, 2) == [Fork(failure, 1)] * 2
-    assert plan_forks(tied, {}, 3) == [Fork(tied[0], 0)] * 3
 
     old = [call.reply for call in success.calls[:2]]
     branches = [made([*old, reply(word, 0.5)], reward, step=2) for word, reward in [("a", 1), ("b", 0)]]
@@ -184,6 +209,8 @@ def test_a_group_that_ties_forks_from_a_stored_episode_with_another_reward():
         ({"branches": 32}, "below batch_size"),
         ({"branches": 4}, "less branches, which is 28"),
         ({"branches": -1}, "greater"),
+        ({"group_size": 1}, "at least 2, unless there are branches"),
+        ({"group_size": 1, "branches": 4, "max_refills": 1}, "no refills"),
     ],
 )
 def test_settings_that_do_not_add_up_are_named(settings, message):
@@ -246,6 +273,18 @@ def test_grpo_trains_each_sampled_turn_once_and_resumes(max_staleness, make, pol
                 c.reply.message for c in parent.calls[: branch.step]
             ]
             assert episode.training.advantages[: branch.step] == (None,) * branch.step
+
+
+def test_with_branches_a_task_needs_only_one_whole_episode(make, policy):
+    rewards, played = iter([True, True, False, False, False, False]), []
+    pool = make(tasks=[talk(verify=lambda _: next(rewards), id=f"t{n}") for n in range(2)])
+    settings = {"batch_size": 6, "group_size": 1, "branches": 4}
+    [metrics] = hg.train.GRPO(policy, pool, callbacks=[lambda _, e: played.extend(e)], **settings).learn(6)
+    assert Counter((e.task_id, bool(e.branch)) for e in played) == {
+        (id, is_branch): 1 + is_branch for id in ("t0", "t1") for is_branch in (False, True)
+    }
+    assert (metrics["success"], metrics["tied_groups"]) == (1, 0)
+    assert metrics["grad_norm"] > 0
 
 
 def test_a_fork_that_fails_costs_only_its_branch(make, policy, caplog):
