@@ -1,4 +1,4 @@
-"""Does RL learn tasks of many steps inside Codex, and does branching learn them from fewer tokens?
+"""Does RL learn tasks of many steps inside Codex? Do branches help? Does RSI beat PPO in a new harness?
 
 python examples/many_steps.py [OUT] [RUN ...]     Run it again to resume. Without a RUN, it also tests.
 """
@@ -17,6 +17,7 @@ import numpy as np
 
 import harness_gym as hg
 from harness_gym.evaluation.statistics import estimate
+from harness_gym.train.rsi import with_runbook
 
 FAMILIES = {"office/latest": 14, "files/chain": 8}
 """With how many solutions of each the start is taught."""
@@ -29,12 +30,17 @@ CODEX = {
 }
 MODEL = {"max_tokens": 56, "dtype": "bfloat16", "temperature": 0.7}
 GRPO = {"batch_size": 32, "group_size": 4, "minibatch_size": 8, "learning_rate": 3e-4}
-METHODS = {"grpo": GRPO, "branching": GRPO | {"branches": 16, "minibatch_size": 16}}
+BRANCHES = {"branches": 22, "group_size": 1, "minibatch_size": 6, "learning_rate": 2e-4}
+METHODS = {"grpo": GRPO, "branching": GRPO | BRANCHES}
+PPO = {"batch_size": 16, "minibatch_size": 8, "learning_rate": 2e-4, "validate_every": 3}
+PPO |= {"critic": "adapter", "critic_warmup": 1}
+RSI = {"rsr": {"tasks": 48, "replays": 8, "planted": 0, "learning_rate": 2e-4, "minibatch_size": 1}}
+RSI |= {"rpr": PPO | {"episodes": 96, "warmup_episodes": 16}}
 TOKENS = {"half": 20_000, "whole": 40_000}
 SEEDS = 0, 1, 2
 RUNS = {f"grpo-{seed}": ["half", "whole"] for seed in SEEDS}
 RUNS |= {f"branching-{seed}": ["half"] for seed in SEEDS}
-RUNS |= {"flaky-grpo-0": ["half"], "flaky-branching-0": ["half"]}
+RUNS |= {"flaky-grpo-0": ["whole"], "flaky-branching-0": ["whole"]}
 
 
 def tasks(split: str) -> list[hg.Task]:
@@ -149,6 +155,72 @@ def draw(out: Path) -> None:
     axes.set(xlabel="Tokens sampled before the batch", ylabel="Success of whole episodes", ylim=(0, 1))
     axes.legend()
     figure.savefig(out / "curves.png", dpi=110)
+
+
+def chains(split: str) -> list[hg.Task]:
+    """With one check, or RSI's partial credit would pay for any answer of one word."""
+    chosen = [task for task in tasks(split) if not task.tools]
+    return [replace(t, verify=lambda end, t=t: all(t.verify(end).values())) for t in chosen]
+
+
+def runbook(instruction: str) -> str:
+    """The model is too small to plan, so this stands in for the planner."""
+    first = re.search(r"\w+\.txt", instruction)[0]
+    return (
+        f"1. Start at {first} and follow the pointers.\n"
+        "Check: You reach a password.\nResult: You reply with that one word."
+    )
+
+
+def teach_runbooks(out: Path, react: hg.Pool) -> None:
+    """A runbook derails a model that has never seen one."""
+    if not (out / "guided/model").exists():
+        chosen, lessons = react.tasks[8:12], []
+        for task, solved in zip(chosen, hg.rollout(react, "solution", tasks=chosen), strict=True):
+            prompt = with_runbook(solved.calls[-1].observation, runbook(task.instruction))
+            lessons.append(prompt | {"messages": [*prompt["messages"], solved.calls[-1].reply.message]})
+        (out / "lessons.jsonl").write_text("".join(json.dumps(each) + "\n" for each in lessons))
+        policy = hg.load_policy(out / "sft/model", **MODEL)
+        hg.train.SFT(policy, out / "lessons.jsonl", learning_rate=2e-4, minibatch_size=1).learn(epochs=1)
+        policy.save(out / "guided/model")
+
+
+def seconds(history: list[dict]) -> float:
+    return sum(each["play_seconds"] + each["update_seconds"] for each in history)
+
+
+def improve(out: Path) -> None:
+    """RSI from Codex to ReAct, and then PPO alone for as long."""
+    make = partial(gym.make_vec, num_envs=32, tasks=chains("train"), max_steps=MAX_STEPS)
+    validation, test = chains("validation")[:16], chains("test")
+    with (
+        closing(make("ReAct-v0")) as react,
+        closing(make("Codex-v0", config=CODEX, env_wrappers=[OwnTools])) as source,
+    ):
+        teach_runbooks(out, react)
+        load = partial(hg.load_policy, out / "guided/model", **MODEL)
+        base, rsr, rpr = hg.train.RSI(
+            load(),
+            react,
+            out=out / "rsi",
+            validation=validation,
+            test=test,
+            discover_in=[source],
+            planner=lambda prompt: runbook(prompt["messages"][1]["content"].rpartition("Task:")[2]),
+            auditor=lambda _: "VERDICT: PASS",
+            **RSI,
+        ).learn(cycles=1)
+
+        refined = history_of(out, "rsi/seed-0/rpr-1/warmup") + history_of(out, "rsi/seed-0/rpr-1/ppo")
+        per_episode = sum(each["play_seconds"] for each in refined) / rpr.funnel.episodes
+        budget = seconds(refined) + per_episode * rsr.funnel.episodes
+        ppo = hg.train.PPO(policy := load(), react, out=out / "ppo", validation=validation, **PPO)
+        history = ppo.learn(3 * PPO["batch_size"])
+        while seconds(history) < budget:
+            history = ppo.learn(PPO["batch_size"] * (len(history) + 3))
+        ppo.load_best()
+        alone = hg.rollout(react, policy.greedy(), tasks=test, out=out / "test/ppo")
+    print(base, rsr, rpr, budget, seconds(history), sum(e.reward for e in alone))
 
 
 def main(out: Path, runs: list[str]) -> None:
