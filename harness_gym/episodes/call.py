@@ -23,3 +23,8 @@ class Call:
     reward: float = 0.0
     kind: CallKind = "main"
     user_message: str | None = None
+
+    @property
+    def token_count(self) -> int:
+        """How many sampled tokens it has recorded. Only those can be learned from."""
+        return len(self.reply.tokens.sampled) if self.reply.tokens else 0

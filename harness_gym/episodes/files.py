@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -68,24 +67,35 @@ def episode_files(path: Path) -> list[Path]:
 
 
 def read_each(files: Iterable[Path]) -> Iterator[tuple[Path, Episode]]:
-    """One at a time, so that a run need not fit in memory. An export of an earlier episode is left out."""
-    tries: Counter[tuple[str, ...]] = Counter()
-    seen: set[str] = set()
-    for file in files:
+    """One at a time, so that a run need not fit in memory."""
+    reader = FolderReader()
+    return ((file, episode) for file in files if (episode := reader.read(file)))
+
+
+class FolderReader:
+    """Takes a folder's files in the order of `episode_files`. A file may be read again."""
+
+    def __init__(self) -> None:
+        self._digests: set[str] = set()
+        self._tries: dict[tuple[str, ...], dict[Path, int]] = {}
+
+    def read(self, file: Path) -> Episode | None:
+        """None for a damaged file, and for the export of an episode that is there itself."""
         try:
             episode = read_episode(file)
         except DamagedEpisodeError as error:
-            _log.warning("Left out: %s", plain(str(error)))
-            continue
+            if os.path.lexists(file):  # A run that goes on may have removed it.
+                _log.warning("Left out: %s", plain(str(error)))
+            return None
         if not file.name.lower().endswith(ATIF_SUFFIX):
-            seen.add(digest_of(episode))
-        elif digest_of(episode) in seen:
-            continue
-        if file.name.lower() == TRAJECTORY:  # Harbor does not number its tries.
-            key = episode.task_id, episode.origin.harness, episode.origin.policy
-            episode = replace(episode, sample=tries[key])
-            tries[key] += 1
-        yield file, episode
+            self._digests.add(digest_of(episode))
+        elif digest_of(episode) in self._digests:
+            return None
+        if file.name.lower() != TRAJECTORY:
+            return episode
+        # Harbor does not number its tries. A trial names its task only once it has a result.
+        tries = self._tries.setdefault((episode.task_id, episode.origin.harness, episode.origin.policy), {})
+        return replace(episode, sample=tries.setdefault(file, len(tries)))
 
 
 class DamagedEpisodeError(UsageError):

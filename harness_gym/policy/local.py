@@ -29,8 +29,7 @@ from harness_gym.policy.scoring.shared_scorer import SharedScorer
 
 def count_tokens(episode: Episode) -> int:
     """How many sampled tokens an episode gives to learn from."""
-    replies = (call.reply for call in episode.calls if episode.valid)
-    return sum(len(reply.tokens.sampled) for reply in replies if reply.tokens)
+    return sum(call.token_count for call in episode.calls if episode.valid)
 
 
 class LocalPolicy:

@@ -77,9 +77,7 @@ def tree_relative(
                 by_turn[id(episode)] = [each / scale for each in _advantages(tree, path, episode.replayed)]
 
     def by_token(episode: Episode) -> NDArray[np.float32]:
-        lengths = [
-            len(c.reply.tokens.sampled) if c.reply.tokens and episode.valid else 0 for c in episode.calls
-        ]
+        lengths = [call.token_count * episode.valid for call in episode.calls]
         return np.repeat(np.array(by_turn.get(id(episode), [0] * len(lengths)), np.float32), lengths)
 
     return list(map(by_token, episodes))

@@ -30,15 +30,15 @@ _NO_GRADIENT = 1e-6
 
 def describe(episodes: Sequence[Episode]) -> Metrics:
     """Of valid episodes."""
-    replies = [call.reply for episode in episodes for call in episode.calls]
+    calls = [call for episode in episodes for call in episode.calls]
     rewards = [episode.reward for episode in episodes]
     return {
         "success": float(np.mean([episode.verdict.success for episode in episodes])),
         "reward": float(np.mean(rewards)),
         "reward_std": float(np.std(rewards)),
-        "calls": len(replies) / len(episodes),
-        "sampled_tokens": sum(len(reply.tokens.sampled) for reply in replies if reply.tokens) / len(episodes),
-        "cut_off": sum(reply.finish_reason == "length" for reply in replies) / max(len(replies), 1),
+        "calls": len(calls) / len(episodes),
+        "sampled_tokens": sum(call.token_count for call in calls) / len(episodes),
+        "cut_off": sum(call.reply.finish_reason == "length" for call in calls) / max(len(calls), 1),
     }
 
 

@@ -128,6 +128,8 @@ class OnPolicyTrainer(ABC, Generic[S]):
                     number % settings.validate_every == 0 or metrics["episodes"] >= episodes
                 ):
                     metrics |= self._validate(number)
+                if number == 1:
+                    metrics |= {f"start_{k}": v for k, v in self._at_start.items() if k != "episodes"}
                 self._history.append(metrics)
                 self._collected = batch.state
                 self._unsaved += 1
@@ -316,7 +318,11 @@ class OnPolicyTrainer(ABC, Generic[S]):
             finally:
                 self._take_up_weights(latest)
         self._at_start, *self._history = (
-            {name: value for name, value in metrics.items() if not name.startswith("validation_")}
+            {
+                name: value
+                for name, value in metrics.items()
+                if not name.startswith(("validation_", "start_validation_"))
+            }
             | scores.get(number, {})
             for number, metrics in enumerate(self._candidates)
         )
@@ -372,7 +378,7 @@ def standardized(numbers: Tensor) -> Tensor:
 
 
 def _by_call(episode: Episode, by_token: Tensor) -> list[float | None]:
-    lengths = [len(call.reply.tokens.sampled) if call.reply.tokens else 0 for call in episode.calls]
+    lengths = [call.token_count for call in episode.calls]
     return [part.double().mean().item() if len(part) else None for part in by_token.split(lengths)]
 
 

@@ -53,7 +53,7 @@ def gae(
         for call in reversed(episode.calls if episode.valid else ()):
             following += call.reward
             if call.reply.tokens:  # A call that overflowed has none, so its reward goes to the turn before.
-                start = end - len(call.reply.tokens.sampled)
+                start = end - call.token_count
                 advantage[start:end], end = following - value[start:end], start
                 if call.kind == "main":
                     following = gamma * float(value[start] + gae_lambda * advantage[start])

@@ -8,6 +8,7 @@ import torch
 
 import harness_gym as hg
 from harness_gym.errors import UsageError
+from harness_gym.evaluation.viewer.curves import read_curves
 from harness_gym.verdict import FAILED
 from tests.train import test_trainers
 from tests.train.test_trainers import Stepper, new_policy, weights
@@ -63,6 +64,9 @@ def test_the_start_is_best_when_training_only_harms(base, pool, tmp_path):
     start, task = weights(policy), hg.Task(id="v", instruction="Hi.", verify=lambda _: policy.version == 0)
     history = Stepper(policy, pool, tmp_path, task, batch_size=1, validate_every=1).learn(2)
     assert [batch["validation_success"] for batch in history] == [0, 0]
+    curves = {curve.title.partition(": ")[2]: curve.points for curve in read_curves(tmp_path)}
+    assert curves["validation success"] == [(0, 1), (1, 0), (2, 0)]
+    assert not any("start" in title for title in curves)
     assert torch.equal(weights(hg.load_policy(tmp_path / "best", device="cpu")), start)
     best = Stepper(resumed := new_policy(base), pool, tmp_path, task).load_best()
     assert (best["episodes"], best["validation_success"], resumed.version) == (0, 1, 0)

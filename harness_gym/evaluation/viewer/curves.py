@@ -34,6 +34,7 @@ def _curves_in(path: Path, name: str, stamp: Stamp) -> list[Curve]:
     try:
         history = list(_history(path))
         x = "episodes" if history and "episodes" in history[0] else "step"
+        history.insert(0, {x: 0} | _take_start(history[0] if history else {}))
         keys = dict.fromkeys(key for entry in history for key in entry if key not in (x, "version"))
         points = {
             key: [(e[x], e[key]) for e in history if _is_number(e[x]) and _is_number(e.get(key))]
@@ -43,6 +44,12 @@ def _curves_in(path: Path, name: str, stamp: Stamp) -> list[Curve]:
         _log.warning("No curves from %s", plain(f"{path} ({type(error).__name__}: {error})"))
         return []
     return [Curve(f"{name}: {key.replace('_', ' ')}", x, points[key]) for key in points if points[key]]
+
+
+def _take_start(first: dict[str, Any]) -> dict[str, Any]:
+    """What was measured before any training comes with the first batch."""
+    keys = [key for key in first if key.startswith("start_validation_")]
+    return {key.removeprefix("start_"): first.pop(key) for key in keys}
 
 
 def _history(path: Path) -> Iterator[dict[str, Any]]:
