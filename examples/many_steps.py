@@ -17,6 +17,7 @@ import numpy as np
 
 import harness_gym as hg
 from harness_gym.evaluation.statistics import estimate
+from harness_gym.messages import text_of
 from harness_gym.train.rsi import with_runbook
 
 FAMILIES = {"office/latest": 14, "files/chain": 8}
@@ -84,6 +85,27 @@ def start(out: Path) -> None:
         policy.save(out / "sft/model")
 
 
+def retrying(chosen: list[hg.Task], observation: dict):
+    """A task's solution, with each call made again until it goes through."""
+    messages = observation["messages"]
+    task = next(task for task in chosen if any(task.instruction in text_of(each) for each in messages))
+    step = task.solution[sum(m["role"] == "tool" and "unavailable" not in text_of(m) for m in messages)]
+    return step.text if isinstance(step, hg.Answer) else hg.call(f"task__{step.tool}", **step.arguments)
+
+
+def teach_retries(out: Path) -> None:
+    """The start hardly ever retries by chance, which leaves RL nothing to reward."""
+    if not (out / "retry/model").exists():
+        with codex("train", flaky=True) as pool:
+            chosen = pool.tasks[14:26]
+            taught = hg.rollout(
+                pool, partial(retrying, chosen), tasks=chosen, seed=0, out=out / "retry/taught"
+            )
+        policy = hg.load_policy(out / "sft/model", **MODEL)
+        hg.train.SFT(policy, taught, learning_rate=4e-4, minibatch_size=2).learn(epochs=1)
+        policy.save(out / "retry/model")
+
+
 def sampled_tokens(history: list[dict]) -> np.ndarray:
     """By the end of each batch."""
     return np.cumsum([each["sampled_tokens"] * (GRPO["batch_size"] - each["invalid"]) for each in history])
@@ -92,7 +114,7 @@ def sampled_tokens(history: list[dict]) -> np.ndarray:
 def train(out: Path, run: str) -> None:
     """It keeps the model of the first batch that reaches each budget."""
     *_, method, seed = run.split("-")
-    policy = hg.load_policy(out / "sft/model", **MODEL)
+    policy = hg.load_policy(out / ("retry/model" if "flaky" in run else "sft/model"), **MODEL)
     with codex("train", flaky="flaky" in run) as pool:
         trainer = hg.train.GRPO(policy, pool, out=out / run, seed=int(seed), **METHODS[method])
         history = trainer.learn(GRPO["batch_size"])
@@ -139,7 +161,7 @@ def compare(out: Path) -> None:
     for budget in TOKENS:
         lead = means["branching", "half"] - means["grpo", budget]
         print(f"Branching less GRPO with {TOKENS[budget]:,} tokens: {points(lead)}")
-    for model in "sft/model", "flaky-grpo-0/half", "flaky-branching-0/half":
+    for model in "retry/model", "flaky-grpo-0/whole", "flaky-branching-0/whole":
         episodes = score(out, model, flaky=True)
         hit = [e.verdict.success for e in episodes if "unavailable" in str(e.task_tools)]
         print(f"{model} recovers in {sum(hit)} of the {len(hit)} episodes in which a tool failed")
@@ -225,6 +247,7 @@ def improve(out: Path) -> None:
 
 def main(out: Path, runs: list[str]) -> None:
     start(out)
+    teach_retries(out)
     for run in runs or RUNS:
         train(out, run)
     if not runs:
