@@ -128,18 +128,23 @@ def train(out: Path, run: str) -> None:
 def score(out: Path, model: str, split: str = "test", flaky: bool = False) -> list[hg.Episode]:
     policy, folder = hg.load_policy(out / model, **MODEL).greedy(), out / (split + "-flaky" * flaky)
     with codex(split, flaky) as pool:
-        return hg.rollout(pool, policy, out=folder / model.replace("/", "-"), title=f"Scoring {model}")
+        folder /= model.replace("/", "-")
+        return hg.rollout(pool, policy, samples=3 if flaky else 1, out=folder, title=f"Scoring {model}")
 
 
 def history_of(out: Path, run: str) -> list[dict]:
     return [json.loads(line) for line in (out / run / "metrics.jsonl").read_text().splitlines()]
 
 
+def seconds(history: list[dict]) -> float:
+    return sum(each["play_seconds"] + each["update_seconds"] for each in history)
+
+
 def cost(out: Path, run: str, budget: str) -> tuple[float, float]:
     """Sampled tokens and minutes."""
     history = history_of(out, run)
     history = history[: np.searchsorted(sampled_tokens(history), TOKENS[budget]) + 1]
-    return sampled_tokens(history)[-1], sum(m["play_seconds"] + m["update_seconds"] for m in history) / 60
+    return sampled_tokens(history)[-1], seconds(history) / 60
 
 
 def points(differences: np.ndarray) -> str:
@@ -161,22 +166,21 @@ def compare(out: Path) -> None:
     for budget in TOKENS:
         lead = means["branching", "half"] - means["grpo", budget]
         print(f"Branching less GRPO with {TOKENS[budget]:,} tokens: {points(lead)}")
+
+
+def compare_recovery(out: Path) -> None:
+    """Each task is tried three times. Every model meets the same draws of which calls fail."""
+    successes = {}
     for model in "retry/model", "flaky-grpo-0/whole", "flaky-branching-0/whole":
         episodes = score(out, model, flaky=True)
         hit = [e.verdict.success for e in episodes if "unavailable" in str(e.task_tools)]
         print(f"{model} recovers in {sum(hit)} of the {len(hit)} episodes in which a tool failed")
-
-
-def draw(out: Path) -> None:
-    figure, axes = plt.subplots(figsize=(7, 3.4), layout="constrained")
-    for method, name, colour in ("grpo", "GRPO", "C0"), ("branching", "With branches", "C1"):
-        for seed in SEEDS:
-            history = history_of(out, f"{method}-{seed}")
-            before, success = [0, *sampled_tokens(history)[:-1]], [each["success"] for each in history]
-            axes.plot(before, success, ".-", color=colour, label=name * (not seed))
-    axes.set(xlabel="Tokens sampled before the batch", ylabel="Success of whole episodes", ylim=(0, 1))
-    axes.legend()
-    figure.savefig(out / "curves.png", dpi=110)
+        successes[model] = np.reshape([e.verdict.success for e in episodes], (-1, 3)).mean(1)
+    before, grpo, branching = successes.values()
+    print(
+        f"With failing tools, GRPO gains {points(grpo - before)}, and branches {points(branching - before)}"
+    )
+    print(f"Branches less GRPO: {points(branching - grpo)}")
 
 
 def chains(split: str) -> list[hg.Task]:
@@ -207,8 +211,12 @@ def teach_runbooks(out: Path, react: hg.Pool) -> None:
         policy.save(out / "guided/model")
 
 
-def seconds(history: list[dict]) -> float:
-    return sum(each["play_seconds"] + each["update_seconds"] for each in history)
+def rsi_cost(out: Path) -> tuple[list[dict], float]:
+    """Its batches of PPO, and the seconds before them. An episode of RSR is charged as one of theirs."""
+    stages = out / "rsi/seed-0"
+    history = history_of(stages, "rpr-1/warmup") + history_of(stages, "rpr-1/ppo")
+    played = json.loads((stages / "rsr-1/funnel.json").read_text())["funnel"]["episodes"]
+    return history, played * np.mean([each["play_seconds"] for each in history]) / PPO["batch_size"]
 
 
 def improve(out: Path) -> None:
@@ -221,7 +229,7 @@ def improve(out: Path) -> None:
     ):
         teach_runbooks(out, react)
         load = partial(hg.load_policy, out / "guided/model", **MODEL)
-        base, rsr, rpr = hg.train.RSI(
+        *_, rpr = hg.train.RSI(
             load(),
             react,
             out=out / "rsi",
@@ -233,16 +241,42 @@ def improve(out: Path) -> None:
             **RSI,
         ).learn(cycles=1)
 
-        refined = history_of(out, "rsi/seed-0/rpr-1/warmup") + history_of(out, "rsi/seed-0/rpr-1/ppo")
-        per_episode = sum(each["play_seconds"] for each in refined) / rpr.funnel.episodes
-        budget = seconds(refined) + per_episode * rsr.funnel.episodes
+        refined, rewriting = rsi_cost(out)
+        budget = rewriting + seconds(refined)
         ppo = hg.train.PPO(policy := load(), react, out=out / "ppo", validation=validation, **PPO)
         history = ppo.learn(3 * PPO["batch_size"])
         while seconds(history) < budget:
             history = ppo.learn(PPO["batch_size"] * (len(history) + 3))
         ppo.load_best()
         alone = hg.rollout(react, policy.greedy(), tasks=test, out=out / "test/ppo")
-    print(base, rsr, rpr, budget, seconds(history), sum(e.reward for e in alone))
+    lead = np.array([rpr.solved[episode.task_id] - episode.verdict.success for episode in alone], float)
+    print(f"RSI, {budget / 60:.0f} min, less PPO alone, {seconds(history) / 60:.0f} min: {points(lead)}")
+    for name, batches in ("RSI", refined), ("PPO alone", history):
+        print(
+            f"{name}'s critic explains", np.round([m.get("explained_variance", np.nan) for m in batches], 2)
+        )
+
+
+def draw(out: Path) -> None:
+    figure, (plain, flaky, new) = plt.subplots(1, 3, figsize=(11, 3.3), sharey=True, layout="constrained")
+    for run in RUNS:
+        name, colour = ("With branches", "C1") if "branching" in run else ("GRPO", "C0")
+        history = history_of(out, run)
+        before, success = [0, *sampled_tokens(history)[:-1] / 1000], [each["success"] for each in history]
+        axes = flaky if "flaky" in run else plain
+        axes.plot(before, success, ".-", color=colour, label=name * run.endswith("0"))
+    for name, colour, (history, start) in (
+        ("PPO after RSR", "C2", rsi_cost(out)),
+        ("PPO alone", "C3", (history_of(out, "ppo"), 0)),
+    ):
+        before = [(start + seconds(history[:count])) / 60 for count in range(len(history))]
+        new.plot(before, [each["success"] for each in history], ".-", color=colour, label=name)
+    plain.set(title="In Codex", xlabel="Thousands of tokens", ylabel="Success of whole episodes", ylim=(0, 1))
+    flaky.set(title="With failing tools", xlabel="Thousands of tokens")
+    new.set(title="In a new harness", xlabel="Minutes")
+    for axes in figure.axes:
+        axes.legend()
+    figure.savefig(out / "curves.png", dpi=100)
 
 
 def main(out: Path, runs: list[str]) -> None:
@@ -251,7 +285,9 @@ def main(out: Path, runs: list[str]) -> None:
     for run in runs or RUNS:
         train(out, run)
     if not runs:
+        improve(out)
         compare(out)
+        compare_recovery(out)
         draw(out)
 
 
