@@ -246,7 +246,7 @@ def improve(out: Path) -> None:
         ppo = hg.train.PPO(policy := load(), react, out=out / "ppo", validation=validation, **PPO)
         history = ppo.learn(3 * PPO["batch_size"])
         while seconds(history) < budget:
-            history = ppo.learn(PPO["batch_size"] * (len(history) + 3))
+            history = ppo.learn(PPO["batch_size"] * 3 * (len(history) // 3 + 1))
         ppo.load_best()
         alone = hg.rollout(react, policy.greedy(), tasks=test, out=out / "test/ppo")
     lead = np.array([rpr.solved[episode.task_id] - episode.verdict.success for episode in alone], float)

@@ -55,6 +55,8 @@ def progress(
             console.print(f"{title}: {bar.tasks[0].completed:.0f}/{total}  {detail()}".rstrip())
 
     with ExitStack() as at_end:
+        # A bar refers to itself, so it would keep what `detail` knows of, such as a model, in memory.
+        at_end.callback(setattr, bar, "columns", ())
         if console.is_terminal:
             at_end.enter_context(bar)
         else:

@@ -1,6 +1,9 @@
 """What a trainer does when it is told nothing: its rate, its examples and its best model."""
 
+import gc
 import json
+import threading
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -24,6 +27,26 @@ def test_the_default_rate_follows_what_is_trained(base, pool, taught, lora, rate
     others = hg.train.PPO(policy, pool), hg.train.GRPO(policy, pool)
     trainers = sft, *others, hg.train.GRPO(policy, pool, learning_rate=0.5)
     assert [trainer.learner.learning_rate for trainer in trainers] == rates
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda policy, pool: hg.rollout(pool, policy),
+        lambda policy, pool: hg.train.PPO(policy, pool, batch_size=2, critic="adapter").learn(2),
+        lambda policy, pool: hg.train.GRPO(policy, pool, batch_size=4, group_size=2, branches=2).learn(4),
+    ],
+)
+def test_a_policy_that_is_dropped_frees_its_memory_at_once(use, base, pool):
+    policy, freed = new_policy(base), threading.Event()
+    weakref.finalize(policy.model.network, freed.set)
+    gc.disable()
+    try:
+        use(policy, pool)
+        del policy
+        assert freed.wait(20)  # Threads may still be on their way out.
+    finally:
+        gc.enable()
 
 
 def learned(trainer):
