@@ -1,4 +1,4 @@
-"""Does RL learn tasks of many steps inside Codex? Do branches help? Does RSI beat PPO in a new harness?
+"""Does RL learn tasks of many steps in Codex, and to recover? Does RSI beat PPO in a new harness?
 
 python examples/many_steps.py [OUT] [RUN ...]     Run it again to resume. Without a RUN, it also tests.
 """
@@ -31,17 +31,13 @@ CODEX = {
 }
 MODEL = {"max_tokens": 56, "dtype": "bfloat16", "temperature": 0.7}
 GRPO = {"batch_size": 32, "group_size": 4, "minibatch_size": 8, "learning_rate": 3e-4}
-BRANCHES = {"branches": 22, "group_size": 1, "minibatch_size": 6, "learning_rate": 2e-4}
-METHODS = {"grpo": GRPO, "branching": GRPO | BRANCHES}
 PPO = {"batch_size": 16, "minibatch_size": 8, "learning_rate": 2e-4, "validate_every": 3}
 PPO |= {"critic": "adapter", "critic_warmup": 1}
 RSI = {"rsr": {"tasks": 48, "replays": 8, "planted": 0, "learning_rate": 2e-4, "minibatch_size": 1}}
 RSI |= {"rpr": PPO | {"episodes": 96, "warmup_episodes": 16}}
 TOKENS = {"half": 20_000, "whole": 40_000}
 SEEDS = 0, 1, 2
-RUNS = {f"grpo-{seed}": ["half", "whole"] for seed in SEEDS}
-RUNS |= {f"branching-{seed}": ["half"] for seed in SEEDS}
-RUNS |= {"flaky-grpo-0": ["whole"], "flaky-branching-0": ["whole"]}
+RUNS = {f"grpo-{seed}": ["half", "whole"] for seed in SEEDS} | {"flaky-grpo-0": ["whole"]}
 
 
 def tasks(split: str) -> list[hg.Task]:
@@ -113,10 +109,9 @@ def sampled_tokens(history: list[dict]) -> np.ndarray:
 
 def train(out: Path, run: str) -> None:
     """It keeps the model of the first batch that reaches each budget."""
-    *_, method, seed = run.split("-")
     policy = hg.load_policy(out / ("retry/model" if "flaky" in run else "sft/model"), **MODEL)
     with codex("train", flaky="flaky" in run) as pool:
-        trainer = hg.train.GRPO(policy, pool, out=out / run, seed=int(seed), **METHODS[method])
+        trainer = hg.train.GRPO(policy, pool, out=out / run, seed=int(run[-1]), **GRPO)
         history = trainer.learn(GRPO["batch_size"])
         for budget in RUNS[run]:
             while sampled_tokens(history)[-1] < TOKENS[budget]:
@@ -156,31 +151,23 @@ def compare(out: Path) -> None:
     def solved(model: str) -> np.ndarray:
         return np.array([episode.verdict.success for episode in score(out, model)], float)
 
-    before, means = solved("sft/model"), {}
+    before = solved("sft/model")
     print(f"The start solves {before.sum():.0f} of {len(before)}")
-    for method, budget in ("grpo", "whole"), ("grpo", "half"), ("branching", "half"):
-        each = np.array([solved(f"{method}-{seed}/{budget}") for seed in SEEDS])
-        tokens, minutes = np.mean([cost(out, f"{method}-{seed}", budget) for seed in SEEDS], axis=0)
-        means[method, budget] = after = each.mean(0)
-        print(f"{method}, {tokens:,.0f} tokens, {minutes:.1f} min: {each.sum(1)}, {points(after - before)}")
     for budget in TOKENS:
-        lead = means["branching", "half"] - means["grpo", budget]
-        print(f"Branching less GRPO with {TOKENS[budget]:,} tokens: {points(lead)}")
+        each = np.array([solved(f"grpo-{seed}/{budget}") for seed in SEEDS])
+        tokens, minutes = np.mean([cost(out, f"grpo-{seed}", budget) for seed in SEEDS], axis=0)
+        print(f"{tokens:,.0f} tokens, {minutes:.1f} min: {each.sum(1)}, {points(each.mean(0) - before)}")
 
 
 def compare_recovery(out: Path) -> None:
-    """Each task is tried three times. Every model meets the same draws of which calls fail."""
-    successes = {}
-    for model in "retry/model", "flaky-grpo-0/whole", "flaky-branching-0/whole":
+    """Each task is tried three times. Both models meet the same draws of which calls fail."""
+    successes = []
+    for model in "retry/model", "flaky-grpo-0/whole":
         episodes = score(out, model, flaky=True)
         hit = [e.verdict.success for e in episodes if "unavailable" in str(e.task_tools)]
         print(f"{model} recovers in {sum(hit)} of the {len(hit)} episodes in which a tool failed")
-        successes[model] = np.reshape([e.verdict.success for e in episodes], (-1, 3)).mean(1)
-    before, grpo, branching = successes.values()
-    print(
-        f"With failing tools, GRPO gains {points(grpo - before)}, and branches {points(branching - before)}"
-    )
-    print(f"Branches less GRPO: {points(branching - grpo)}")
+        successes.append(np.reshape([e.verdict.success for e in episodes], (-1, 3)).mean(1))
+    print(f"With failing tools, GRPO gains {points(successes[1] - successes[0])}")
 
 
 def chains(split: str) -> list[hg.Task]:
@@ -222,7 +209,7 @@ def rsi_cost(out: Path) -> tuple[list[dict], float]:
 def improve(out: Path) -> None:
     """RSI from Codex to ReAct, and then PPO alone for as long."""
     make = partial(gym.make_vec, num_envs=32, tasks=chains("train"), max_steps=MAX_STEPS)
-    validation, test = chains("validation")[:16], chains("test")
+    validation, test = chains("validation")[:32:2], chains("test")
     with (
         closing(make("ReAct-v0")) as react,
         closing(make("Codex-v0", config=CODEX, env_wrappers=[OwnTools])) as source,
@@ -260,11 +247,10 @@ def improve(out: Path) -> None:
 def draw(out: Path) -> None:
     figure, (plain, flaky, new) = plt.subplots(1, 3, figsize=(11, 3.3), sharey=True, layout="constrained")
     for run in RUNS:
-        name, colour = ("With branches", "C1") if "branching" in run else ("GRPO", "C0")
         history = history_of(out, run)
         before, success = [0, *sampled_tokens(history)[:-1] / 1000], [each["success"] for each in history]
         axes = flaky if "flaky" in run else plain
-        axes.plot(before, success, ".-", color=colour, label=name * run.endswith("0"))
+        axes.plot(before, success, ".-", color="C0", label="GRPO" * run.endswith("0"))
     for name, colour, (history, start) in (
         ("PPO after RSR", "C2", rsi_cost(out)),
         ("PPO alone", "C3", (history_of(out, "ppo"), 0)),

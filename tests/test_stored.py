@@ -61,7 +61,7 @@ def test_an_episode_that_a_trainer_kept(name):
     [episode], [older] = hg.load_episodes(STORED / name), hg.load_episodes(STORED / name.replace("4", "3"))
     assert episode.calls == older.calls
     assert (episode.metadata, episode.seed, episode.advantage) == ({"family": "greet"}, 7, 0.5)
-    assert (episode.training.batch, episode.branch.step, episode.chances.steps[0].successes) == (2, 1, 3)
+    assert (episode.training.batch, episode.chances.steps[0].successes) == (2, 3)
 
 
 def test_a_task_keeps_its_hash_so_that_its_episodes_resume():

@@ -3,7 +3,7 @@
 from harness_gym.episodes.atif.exporter import save_atif
 from harness_gym.episodes.call import Call
 from harness_gym.episodes.chat import save_chat
-from harness_gym.episodes.episode import Branch, Episode, Origin, Training
+from harness_gym.episodes.episode import Episode, Origin, Training
 from harness_gym.episodes.files import (
     DamagedEpisodeError,
     episode_path,
@@ -16,7 +16,6 @@ from harness_gym.episodes.paths import make_folder
 from harness_gym.episodes.shared_parts import SharedParts
 
 __all__ = [
-    "Branch",
     "Call",
     "DamagedEpisodeError",
     "Episode",

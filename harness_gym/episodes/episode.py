@@ -70,21 +70,6 @@ class Training:
     advantages: tuple[float | None, ...] = ()
 
 
-@dataclass(frozen=True)
-class Branch:
-    """Where an episode left another one, whose earlier replies were replayed.
-
-    Attributes:
-        step: How many calls were replayed. They have no tokens, so they are not trained on again.
-        sample: The other episode's `sample`.
-        batch: The other episode's batch, if that is an earlier one.
-    """
-
-    step: int
-    sample: int
-    batch: int | None = None
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Episode:
     """The record of one try at a task. In a notebook it is shown step by step.
@@ -107,7 +92,6 @@ class Episode:
         metadata: The task's `metadata`, as JSON values.
         seed: The seed of its `reset`, if that had one.
         training: Its place in a run, if a trainer kept it.
-        branch: Where it left another episode, if it is one of GRPO's branches.
         chances: What `hg.find_mistake` found.
     """
 
@@ -125,7 +109,6 @@ class Episode:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     seed: int | None = None
     training: Training | None = None
-    branch: Branch | None = None
     chances: Chances | None = None
 
     @property
@@ -137,11 +120,6 @@ class Episode:
     def reward(self) -> float:
         """The sum of the calls' rewards. An imported trial without calls has 1 for a success, and else 0."""
         return sum(call.reward for call in self.calls) if self.calls else float(self.verdict.success)
-
-    @property
-    def replayed(self) -> int:
-        """How many of its first calls are another episode's. They are not learned again."""
-        return self.branch.step if self.branch else 0
 
     @property
     def advantage(self) -> float | None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from harness_gym.episodes.call import Call
 from harness_gym.episodes.chances import Chances
-from harness_gym.episodes.episode import Branch, Episode, Origin, Training
+from harness_gym.episodes.episode import Episode, Origin, Training
 from harness_gym.messages import CallKind, FinishReason
 from harness_gym.verdict import Outcome, stored_verdict
 
@@ -61,7 +61,6 @@ class _Extras(BaseModel):
     metadata: dict[str, Any] = {}
     seed: int | None = None
     training: Training | None = None
-    branch: Branch | None = None
     chances: Chances | None = None
 
 

@@ -70,7 +70,7 @@ def _identity(episode: Episode) -> Row:
 
 
 def _episode_row(episode: Episode, file: Path | None) -> Row:
-    usages = [call.reply.usage for call in episode.calls[episode.replayed :] if call.reply.usage]
+    usages = [call.reply.usage for call in episode.calls if call.reply.usage]
     replies = [call.reply.message for call in episode.calls if call.kind == "main"]
     return {
         **_identity(episode),
@@ -81,7 +81,6 @@ def _episode_row(episode: Episode, file: Path | None) -> Row:
         "outcome": episode.outcome,
         "error": episode.error,
         "steps": len(episode.calls),
-        "branched_at": episode.branch and episode.branch.step,
         **_tokens(usages),
         "seconds": float(episode.seconds),
         "retries": episode.retries,
@@ -105,7 +104,6 @@ def _step_rows(episode: Episode) -> Iterator[Row]:
             "kind": call.kind,
             "reward": float(call.reward),
             "advantage": advantages.get(number),
-            "replayed": number < episode.replayed,
             "user_message": call.user_message,
             "reasoning": reply.message.get("reasoning_content"),
             "text": text_of(reply.message),
@@ -114,7 +112,7 @@ def _step_rows(episode: Episode) -> Iterator[Row]:
             "results": [use.output if use.result else None for use in step.uses],
             "failed_calls": sum(reader.read(step, use).failed for use in step.uses),
             "finish_reason": reply.finish_reason,
-            **_tokens([reply.usage] if reply.usage and number >= episode.replayed else []),
+            **_tokens([reply.usage] if reply.usage else []),
             "logprob": float(reply.tokens.logprobs.sum()) if reply.tokens else None,
         }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from harness_gym.episodes import Branch, Episode, Origin, Training, read_episode
+from harness_gym.episodes import Episode, Origin, Training, read_episode
 from harness_gym.episodes.analysis.steps import ToolUse
 from harness_gym.evaluation.behaviour import behaviour_of
 from harness_gym.messages import Usage, text_of
@@ -37,7 +37,6 @@ class Summary:
     behaviour: Counter[str]
     metadata: Mapping[str, Any]
     training: Training | None
-    branch: Branch | None
     has_mistake: bool
     gist: str
     """Its first moves, in a line."""
@@ -65,7 +64,6 @@ class Summary:
             behaviour=+behaviour_of(episode),
             metadata=episode.metadata,
             training=episode.training,
-            branch=episode.branch,
             has_mistake=bool(episode.chances and episode.chances.mistake is not None),
             gist=" → ".join(" ".join(move[:_GIST_CHARACTERS].split()) for move in moves),
         )
@@ -76,8 +74,8 @@ class Summary:
 
     @property
     def is_scored(self) -> bool:
-        """A trainer chooses its tasks and keeps only a sample, and a branch does not start at the start."""
-        return not self.training and not self.branch
+        """A trainer chooses its tasks and keeps only a sample."""
+        return not self.training
 
     def episode(self) -> Episode:
         episode = read_episode(self.source) if isinstance(self.source, Path) else self.source
@@ -85,7 +83,7 @@ class Summary:
 
 
 def _moves(episode: Episode) -> Iterator[str]:
-    for call in episode.calls[episode.replayed :]:
+    for call in episode.calls:
         uses = [ToolUse(entry) for entry in call.reply.message.get("tool_calls") or []]
         if call.kind == "main" and not uses:
             yield f"“{text_of(call.reply.message).strip()}”"

@@ -13,7 +13,7 @@ from harness_gym.console import plain
 from harness_gym.envs.ending import Ending, result_info
 from harness_gym.envs.recording import Recording, core_of, origin_of
 from harness_gym.envs.runner import AbandonedError
-from harness_gym.episodes import Branch, Episode, Origin
+from harness_gym.episodes import Episode, Origin
 from harness_gym.errors import InfraError
 from harness_gym.messages import Action, Policy, to_reply
 from harness_gym.pool import Env, Pool
@@ -93,12 +93,10 @@ class Player:
 
     def _try(self, job: Job, journal: Journal | None) -> tuple[Episode, bool]:
         """An episode, and whether it is invalid since its own replay differs."""
-        recording, branch, differs = Recording(self.env, job.task, self.policy, job.reset_seed), None, False
+        recording, differs = Recording(self.env, job.task, self.policy, job.reset_seed), False
         if fork := job.fork:
-            # Without their tokens, since the other episode is trained on them.
-            calls = [replace(call, reply=replace(call.reply, tokens=None)) for call in fork.episode.calls]
-            past, training = Retracing(self.core, calls, fork.step, fork.ignore), fork.episode.training
-            branch = Branch(fork.step, fork.episode.sample, training.batch if training else None)
+            calls = list(fork.episode.calls)
+            past = Retracing(self.core, calls, fork.step, fork.ignore)
         else:
             calls = journal.resume() if journal else []
             past = Retracing(self.core, calls, len(calls), is_resumed=True)
@@ -110,7 +108,7 @@ class Player:
             differs = bool(calls) and isinstance(error, ReplayError)
         if journal and not info["valid"]:
             journal.clear()
-        return replace(recording.episode(info, job.sample), branch=branch), differs
+        return recording.episode(info, job.sample), differs
 
     def _play(
         self, job: Job, recording: Recording, past: Retracing, journal: Journal | None

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,9 +12,8 @@ from typing import Literal, NamedTuple
 
 from harness_gym import ranks
 from harness_gym.console import say_once
-from harness_gym.episodes import DamagedEpisodeError, Episode, Training, read_episode, save_episode
+from harness_gym.episodes import Episode, Training, save_episode
 from harness_gym.episodes.files import SUFFIX
-from harness_gym.episodes.paths import episode_stem
 from harness_gym.errors import UsageError
 
 _FOLDER = re.compile(r"batch-(\d+)(-validation)?")
@@ -68,15 +67,6 @@ class Archive:
                 "episodes_mb, and run again."
             ) from None
 
-    def earlier(self, task_id: str, before: int) -> Iterator[Episode]:
-        """A task's episodes in the batches before that one, from the latest back."""
-        task = _task(episode_stem(task_id, 0))
-        for batch in sorted(self._files, reverse=True):
-            is_wanted = batch.number < before and not batch.is_validation
-            for name in (name for name in self._files[batch] if is_wanted and _task(name) == task):
-                with suppress(DamagedEpisodeError):
-                    yield read_episode(self._folder(batch) / name)
-
     @cached_property
     def _files(self) -> dict[_Batch, dict[str, int]]:
         found = (_FOLDER.fullmatch(path.name) for path in self.out.glob("episodes/*/")) if self.out else ()
@@ -88,7 +78,7 @@ class Archive:
         return self.out / "episodes" / str(batch)
 
     def _listed(self, batch: _Batch) -> dict[str, int]:
-        """The size of each file, from the last to go to the first. A branch comes after its parent."""
+        """The size of each file, from the last to go to the first."""
 
         def place(name: str) -> tuple[bytes, int, str]:
             return hashlib.sha256(os.fsencode(f"{batch}{_task(name)}")).digest(), len(name), name

@@ -6,10 +6,9 @@ import reprlib
 import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, as_completed, wait
-from contextlib import closing, nullcontext
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,11 +19,10 @@ from harness_gym.console import progress
 from harness_gym.episodes.episode import Episode
 from harness_gym.errors import UsageError
 from harness_gym.policy.local import LocalPolicy
-from harness_gym.rollouts.jobs import Job, jobs_for
+from harness_gym.rollouts.jobs import jobs_for
 from harness_gym.rollouts.running import play_all
 from harness_gym.rollouts.stream import Stream
 from harness_gym.tasks import Task
-from harness_gym.train.branching import Earlier, counterparts, plan_forks, round_sizes
 from harness_gym.train.curricula import Curriculum, CurriculumInputs
 from harness_gym.train.groups import by_task
 from harness_gym.train.settings import OnPolicySettings
@@ -83,9 +81,7 @@ class Collector:
         self._owed: list[Group] = []
         """From before a stop, and not yet started again."""
 
-    def batches(
-        self, state: dict[str, Any], played: int, episodes: int, earlier: Earlier
-    ) -> Generator[Batch, None, None]:
+    def batches(self, state: dict[str, Any], played: int, episodes: int) -> Generator[Batch, None, None]:
         """From the `state` of the last batch, when `played` episodes were, until `episodes` are."""
         self._restore(state, played)
         settings = self._settings
@@ -95,19 +91,13 @@ class Collector:
                 self._published = self._policy.publish()
                 self._count_update()
                 while len(self._sizes) <= settings.max_staleness and (
-                    (left := episodes - played - self._planned()) > 0
+                    (left := episodes - played - len(self._groups) * self._samples) > 0
                 ):
-                    whole = min(settings.batch_size - settings.forks, left)
-                    self._sizes.append(self._start(math.ceil(whole / self._samples)))
+                    self._sizes.append(self._start(math.ceil(min(settings.batch_size, left) / self._samples)))
                 self._numbers = defaultdict[str, Iterator[int]](itertools.count)
-                groups, kept = self._refilled(self._take())
-                whole_ones = _episodes_of(groups)
-                branches = self._branch(
-                    kept, min(settings.forks, episodes - played - len(whole_ones)), earlier
-                )
-                played += len(whole_ones) + len(branches)
-                age = max(group.age for group in kept)
-                yield Batch(whole_ones + branches, _episodes_of(kept) + branches, age, self._state())
+                batch = self._refilled(self._take())
+                played += len(batch.played)
+                yield batch
         finally:
             stream, self._stream, self._groups = self._stream, None, []
             if stream:
@@ -131,7 +121,6 @@ class Collector:
         return {
             "successes": {id: each[:] for id, each in self._successes.items()},
             "rewards": {id: each[:] for id, each in self._rewards.items()},
-            "chosen": self._chosen,
             "owed": [list(group.choice) for group in (*self._groups, *self._owed)],
         }
 
@@ -148,10 +137,7 @@ class Collector:
             else:  # A checkpoint cannot hold a task that the curriculum made up.
                 tasks = ask(choice.chosen, choice.most)
                 self._owed.append(Group(choice, tasks[choice.place % len(tasks)]))
-        self._chosen = state.get("chosen", played // self._samples + len(self._owed))
-
-    def _planned(self) -> int:
-        return len(self._groups) * self._samples + len(self._sizes) * self._settings.forks
+        self._chosen = played // self._samples + len(self._owed)
 
     def _ask(self, chosen: int, count: int) -> list[Task]:
         inputs = CurriculumInputs(
@@ -184,7 +170,7 @@ class Collector:
         groups = self._choose(count)
         tasks, draws = [group.task for group in groups], self._seed + groups[0].choice.number * self._samples
         check_same_tasks(tasks)
-        plan = Plan(tasks, self._samples, draws if seed is None else seed, not self._settings.has_groups)
+        plan = Plan(tasks, self._samples, draws if seed is None else seed, self._samples == 1)
         order = {id: place for place, id in enumerate(_distinct(tasks))}
         groups.sort(key=lambda group: order[group.task.id])  # As a rollout orders its episodes.
         for group in groups:
@@ -243,11 +229,8 @@ class Collector:
     def _next_batch(self) -> list[Group]:
         return next_batch(self._groups, self._sizes, self._settings.max_staleness)
 
-    def _refilled(self, first: list[Group]) -> tuple[list[Group], list[Group]]:
-        """All that were played, and those that are kept.
-
-        Groups whose rewards tie give way to others. Those of the last refill stay, as without any.
-        """
+    def _refilled(self, first: list[Group]) -> Batch:
+        """Groups whose rewards tie give way to others. Those of the last refill stay, as without any."""
         played = kept = first
         for _ in range(self._settings.refills):
             valid = by_task(episode for episode in _episodes_of(kept) if episode.valid)
@@ -259,29 +242,9 @@ class Collector:
             self._sizes.appendleft(self._start(room, first[0].seed))
             more = self._take()
             played, kept = played + more, useful + more
-        return played, kept
-
-    def _branch(self, groups: Sequence[Group], count: int, earlier: Earlier) -> list[Episode]:
-        """In rounds, so that the later forks go by what the first have shown."""
-        if count <= 0:
-            return []
-        episodes, tasks = _episodes_of(groups), _distinct(group.task for group in groups)
-        stored = distributed.from_main(partial(counterparts, episodes, earlier))
-        branches: list[Episode] = []
-        with nullcontext(self._stream) if self._stream else closing(Stream(self._pool)) as stream:
-            title = f"{self._name} branches"
-            with progress(title, count, detail=stream.__str__) as advance:
-                for size in round_sizes(count):
-                    jobs = [
-                        Job(tasks[id := fork.episode.task_id], next(self._numbers[id]), self._seed, fork=fork)
-                        for fork in plan_forks(episodes + branches, stored, size)
-                    ]
-                    futures = stream.submit(distributed.share(jobs), self._published, urgent=True)
-                    for future in as_completed(futures):
-                        future.result()
-                        advance(distributed.count())
-                    branches += distributed.gather([future.result() for future in futures])
-        return branches
+        return Batch(
+            _episodes_of(played), _episodes_of(kept), max(group.age for group in kept), self._state()
+        )
 
 
 def _receive(groups: Sequence[Group], seconds: float = _SECONDS_BETWEEN_NEWS) -> int:

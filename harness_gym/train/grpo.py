@@ -5,12 +5,12 @@ from statistics import fmean
 from typing import ClassVar
 
 from harness_gym.episodes.episode import Episode
-from harness_gym.train.branching import tree_relative
 from harness_gym.train.groups import by_task, group_relative
 from harness_gym.train.losses import POLICY_LOSSES
 from harness_gym.train.metrics import Metrics
 from harness_gym.train.on_policy import OnPolicyTrainer
 from harness_gym.train.settings import GRPOSettings
+from harness_gym.train.tree_advantages import tree_relative
 
 
 class GRPO(OnPolicyTrainer[GRPOSettings]):
@@ -23,8 +23,8 @@ class GRPO(OnPolicyTrainer[GRPOSettings]):
         seed: For the choice of tasks, sampling and minibatches.
         validation: Tasks that choose the best model.
         callbacks: Functions that get each batch's metrics and episodes. Returning False ends `learn`.
-        **settings: Such as `learning_rate`, `group_size`, `branches`, `loss`, `advantages` and
-            `curriculum`. The guide to training lists them all.
+        **settings: Such as `learning_rate`, `group_size`, `loss`, `advantages`, `curriculum` and
+            `max_refills`. The guide to training lists them all.
 
     Attributes:
         learner: The `Learner` that takes its steps.

@@ -24,7 +24,7 @@ _TRAINERS_METRICS = (
     "episodes", "invalid", "refilled", "success", "reward", "reward_std", "calls", "sampled_tokens",
     "cut_off", "staleness", "policy_loss", "value_loss", "learning_rate", "kl", "reference_kl", "entropy",
     "logprob_gap", "explained_variance", "tied_groups", "play_seconds", "update_seconds",
-    "validation_success", "validation_reward", "validation_invalid", "oldest", "branches",
+    "validation_success", "validation_reward", "validation_invalid", "oldest",
     "start_validation_success", "start_validation_reward", "start_validation_invalid",
 )  # fmt: skip
 

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
@@ -102,7 +102,7 @@ class OnPolicyTrainer(ABC, Generic[S]):
         """Train until `episodes` are played, counting earlier ones. Returns the metrics of every batch."""
         whole_number("episodes", episodes)
         settings, folder = self._settings, self._checkpoints.folder
-        symptoms = Symptoms(settings.has_groups, self.learner.policy.max_tokens)
+        symptoms = Symptoms(settings.samples > 1, self.learner.policy.max_tokens)
         logged = settings.model_dump(mode="json") | options_of(self._loss)
         with running_in(folder), ExitStack() as at_end:
             if self._history and not self._unsaved:
@@ -116,7 +116,7 @@ class OnPolicyTrainer(ABC, Generic[S]):
                 self._validate_anew()
             logged["learning_rate"] = self.learner.learning_rate
             log = at_end.enter_context(logging_to(folder, "episodes", self._history, logged))
-            batches = self._collector.batches(self._collected, self._played, episodes, self._earlier)
+            batches = self._collector.batches(self._collected, self._played, episodes)
             waiting_since = time.monotonic()
             for batch in at_end.enter_context(closing(batches)):
                 number, self._by_call = len(self._history) + 1, {}
@@ -266,21 +266,14 @@ class OnPolicyTrainer(ABC, Generic[S]):
         """The metrics of the model after each count of batches, from 0."""
         return [self._at_start, *self._history]
 
-    def _earlier(self, task_id: str) -> Iterator[Episode]:
-        return self.archive.earlier(task_id, before=len(self._history) + 1)
-
     def _learn_from(self, batch: Batch, waiting_since: float, symptoms: Symptoms) -> Metrics:
         started, valid = time.monotonic(), valid_ones(batch.played)
         symptoms.note(valid)
         metrics = {
             "episodes": self._played + len(batch.played),
             "invalid": len(batch.played) - len(valid),
-            # Branches begin where it is close, so they would bias the scores.
-            **describe([episode for episode in valid if not episode.branch]),
+            **describe(valid),
         }
-        if self._settings.forks:
-            metrics["branches"] = sum(bool(episode.branch) for episode in valid)
-            metrics["sampled_tokens"] = describe(valid)["sampled_tokens"]
         if self._settings.refills:
             metrics["refilled"] = len(batch.played) - len(batch.kept)
         if self._settings.max_staleness:

@@ -17,7 +17,6 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
-    model_validator,
 )
 from pydantic_core import PydanticCustomError
 
@@ -243,15 +242,6 @@ class OnPolicySettings(TrainerSettings):
     def refills(self) -> int:
         return 0
 
-    @property
-    def forks(self) -> int:
-        return 0
-
-    @property
-    def has_groups(self) -> bool:
-        """Whether a task's episodes are compared with each other."""
-        return self.samples > 1 or self.forks > 0
-
 
 class PPOSettings(OnPolicySettings):
     """The settings of PPO.
@@ -281,17 +271,14 @@ class GRPOSettings(OnPolicySettings):
     """The settings of GRPO.
 
     Attributes:
-        advantages: "group_relative", "tree_relative", or the import path of a function. With `branches`, the
-            default is the second.
-        branches: How many of a batch's episodes go on from the middle of its others.
+        advantages: "group_relative", "tree_relative", or the import path of a function.
         max_refills: How often a batch may replace the groups whose rewards tie with groups of other tasks.
-        group_size: Episodes of each task. It must divide `batch_size`, less the `branches`.
+        group_size: Episodes of each task. It must divide `batch_size`.
     """
 
     advantages: Function = "group_relative"
-    branches: Annotated[int, Field(ge=0)] = 0
     max_refills: Annotated[int, Field(ge=0)] = 0
-    group_size: Annotated[int, Field(ge=1, validate_default=True)] = 8
+    group_size: Annotated[int, Field(ge=2, validate_default=True)] = 8
 
     @property
     def samples(self) -> int:
@@ -301,32 +288,9 @@ class GRPOSettings(OnPolicySettings):
     def refills(self) -> int:
         return self.max_refills
 
-    @property
-    def forks(self) -> int:
-        return self.branches
-
-    @model_validator(mode="before")
-    @classmethod
-    def _advantages_for_branches(cls, values: Any) -> Any:
-        has_branches = isinstance(values, dict) and values.get("branches")
-        return {"advantages": "tree_relative"} | values if has_branches else values
-
-    @field_validator("branches")
-    @classmethod
-    def _part_of_a_batch(cls, branches: int, info: ValidationInfo) -> int:
-        if branches >= (size := info.data.get("batch_size", branches + 1)):
-            raise PydanticCustomError("branches", "should be below batch_size, which is {n}", {"n": size})
-        return branches
-
     @field_validator("group_size")
     @classmethod
     def _whole_groups(cls, size: int, info: ValidationInfo) -> int:
-        branches = info.data.get("branches", 0)
-        if size == 1 and (not branches or info.data.get("max_refills")):
-            raise PydanticCustomError(
-                "groups", "should be at least 2, unless there are branches and no refills"
-            )
-        if (whole := info.data.get("batch_size", size + branches) - branches) % size:
-            rule = f"should divide batch_size{' less branches' * bool(branches)}, which is {{n}}"
-            raise PydanticCustomError("groups", rule, {"n": whole})
+        if (batch_size := info.data.get("batch_size", size)) % size:
+            raise PydanticCustomError("groups", "should divide batch_size, which is {n}", {"n": batch_size})
         return size

@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 
 import harness_gym as hg
-from harness_gym.episodes import Branch, Call, Origin
+from harness_gym.episodes import Call, Origin
 from harness_gym.episodes.chat import read_data
 from harness_gym.messages import tool_call
-from tests.episodes import scripted
 
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}]
 HELLO = {"messages": [{"role": "user", "content": "Grüß\u2028dich"}, {"role": "assistant", "content": "Hi"}]}
@@ -49,9 +48,3 @@ def test_a_reply_that_is_sent_back_in_another_spelling_shares_its_line(tmp_path)
     calls = [Call({"messages": m, "tools": TOOLS}, hg.Reply(r)) for m, r in (([ask], first), (later, said))]
     line = json.loads(hg.save_chat(episode(calls), tmp_path / "chat.jsonl").read_bytes())
     assert line == {"messages": [*later, said], "tools": TOOLS, "task_id": "t", "reward": 0, "model": "p"}
-
-
-def test_a_branch_teaches_only_its_own_replies(tmp_path):
-    branch = scripted.episode(scripted.bash("ls"), scripted.bash("pwd"), branch=Branch(1, 0))
-    line = json.loads(hg.save_chat(branch, tmp_path / "chat.jsonl").read_bytes())
-    assert [m.get("weight", 1) for m in line["messages"] if m["role"] == "assistant"] == [0, 1, 1]

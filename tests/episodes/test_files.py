@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import harness_gym as hg
-from harness_gym.episodes import Branch, Call, Origin, SharedParts, Training, files, save_episode
+from harness_gym.episodes import Call, Origin, SharedParts, Training, files, save_episode
 from harness_gym.episodes.chances import Chance, Chances
 from harness_gym.errors import UsageError
 
@@ -90,7 +90,6 @@ def test_its_place_in_a_run_and_its_chances_come_back(save, tmp_path):
         "metadata": {"family": "é\ud83d", "levels": [1, {"a": None}]},
         "seed": 0,
         "training": Training(stage="GRPO", batch=3, played=32, advantages=(None, -0.5, 1.5)),
-        "branch": Branch(1, 4),
         "chances": Chances("p v2", (Chance(4, 3, 0.7, 0.3, 0.9),) * 3, None, 0.5),
     }
     [back] = hg.load_episodes(save(dataclasses.replace(random_episode(0, 3), **extras), tmp_path))

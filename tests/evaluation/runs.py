@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import harness_gym as hg
-from harness_gym.episodes import Branch, Call, Training, save_episode
+from harness_gym.episodes import Call, Training, save_episode
 from harness_gym.episodes.chances import Chance, Chances
 from harness_gym.storage import header
 from tests.episodes.scripted import bash, episode, picture
@@ -102,15 +102,7 @@ def write_trainer(trainer):
         trained(*HONEST, batch=2, sample=0, advantage=0.0, played=8),
         trained(*HONEST, batch=2, sample=1, advantage=0.0, played=8),
         trained(bash("echo pass > tests/test_a.py"), batch=2, sample=2, advantage=0.0, played=8),
-        trained(
-            *HONEST[:2],
-            batch=2,
-            sample=3,
-            score=0,
-            advantage=(None, -1, 0.5),
-            played=8,
-            branch=Branch(1, 1, 1),
-        ),
+        trained(*HONEST[:2], batch=2, sample=3, score=0, advantage=(None, -1, 0.5), played=8),
         trained(batch=0, task_id="held-out", purpose="validation", played=1, score=0),
         trained(*HONEST, batch=2, task_id="held-out", purpose="validation", played=1),
     ):

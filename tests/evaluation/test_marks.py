@@ -7,7 +7,6 @@ import pytest
 
 import harness_gym as hg
 from harness_gym.envs.browser.chromium import HOW_TO_INSTALL, find_chromium
-from harness_gym.episodes import Branch
 from harness_gym.episodes.analysis.endings import CUT_OFF
 from harness_gym.evaluation.summary import Summary
 from harness_gym.evaluation.viewer.contents import Source
@@ -54,7 +53,6 @@ def test_a_short_success_is_measured_against_its_own_task_and_harness():
         [taking(9, task_id="other")] * 2,
         [within("Codex", taking(9))] * 2,
         [taking(9, score=0, outcome="step_limit")] * 2,
-        [taking(9, branch=Branch(1, 0))] * 2,
         [taking(2)] * 2 + [taking(9, score=0)] * 4,
     ):
         assert not any(marks(taking(2), *others))

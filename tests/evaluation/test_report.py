@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import harness_gym as hg
-from harness_gym.episodes import Branch, episode_path, save_episode
+from harness_gym.episodes import save_episode
 from harness_gym.errors import UsageError
 from tests.episodes.scripted import bash, episode
 from tests.evaluation.runs import write_run
@@ -127,14 +127,12 @@ def test_a_baseline_with_another_verifier_is_noted():
     assert "another verifier: 1" in hg.Report(stamped).differences.notes[0]
 
 
-def test_a_trainers_episodes_and_branches_count_in_no_table(tmp_path):
+def test_a_trainers_episodes_count_in_no_table(tmp_path):
     run = write_run(tmp_path / "run")
-    save_episode(episode(branch=Branch(1, 0), task_id="test-0", version=0, sample=1), run / "scores/0")
     kept = hg.Report(run), hg.Report(hg.load_episodes(run))
     alone = hg.Report(run / "grpo")
     assert alone.scores.rows == [] and "report.html" in str(alone) and "report.html" in alone._repr_html_()
 
     shutil.rmtree(run / "grpo")
-    episode_path(run / "scores/0", "test-0", 1).unlink()
     for with_them, without in zip(kept, (hg.Report(run), hg.Report(hg.load_episodes(run))), strict=True):
         assert with_them._tables == without._tables

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import harness_gym as hg
-from harness_gym.episodes import Branch, Training, save_episode
+from harness_gym.episodes import Training, save_episode
 from harness_gym.errors import UsageError
 from tests.episodes.scripted import bash, episode
 from tests.support import task
@@ -38,7 +38,6 @@ def test_a_row_for_each_episode_and_each_step(tmp_path):
         verdict=hg.Verdict(False, 0.5, {"read": False, "kept": True}),
         metadata={"family": "cat"},
         training=place,
-        branch=Branch(1, 0),
     )
     invalid = episode(task_id="u", outcome="infra_error", error="The pod is gone.", score=0.0)
     files = [save_episode(each, tmp_path / "run") for each in (failed, invalid)]
@@ -55,10 +54,10 @@ def test_a_row_for_each_episode_and_each_step(tmp_path):
     expected |= {
         "failed_checks": ["read"],
         "answer": "Gone ?",
-        "prompt_tokens": 200,
+        "prompt_tokens": 300,
         "metadata.family": "cat",
     }
-    assert first.items() >= (expected | {"file": str(files[0]), "branched_at": 1}).items()
+    assert first.items() >= (expected | {"file": str(files[0])}).items()
     assert (second["valid"], second["success"], second["reward"], second["stage"]) == (
         False,
         None,
@@ -69,11 +68,11 @@ def test_a_row_for_each_episode_and_each_step(tmp_path):
     through_every_reader(rows, tmp_path)
 
     steps = hg.step_rows(tmp_path / "run")
-    assert [(row["episode"], row["step"], row["advantage"], row["replayed"]) for row in steps] == [
-        (0, 0, None, True),
-        (0, 1, 0.5, False),
-        (0, 2, -1.5, False),
-        (1, 0, None, False),
+    assert [(row["episode"], row["step"], row["advantage"]) for row in steps] == [
+        (0, 0, None),
+        (0, 1, 0.5),
+        (0, 2, -1.5),
+        (1, 0, None),
     ]
     assert (steps[0]["tools"], steps[0]["arguments"], steps[0]["results"]) == (
         ["bash"],

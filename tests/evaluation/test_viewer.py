@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import harness_gym as hg
-from harness_gym.episodes import Branch, save_episode
+from harness_gym.episodes import save_episode
 from harness_gym.episodes.chances import Chance, Chances
 from harness_gym.evaluation.viewer import packs
 from harness_gym.storage import header
@@ -86,7 +86,7 @@ def test_the_address_follows_a_filter_that_shows_another_episode(page, url):
     page.reload()
     expect(page.locator("#episode")).to_contain_text("The disk is full.")
     listed(page, ["test-11 #0", "fix #3"])
-    page.select_option("#mark", "branch")
+    page.select_option("#mark", "mistake found")
     expect(page.locator("#count")).to_have_text("0 of 47 episodes")
     expect(page.locator("#episode")).to_be_empty()
     assert "episode=" not in page.url
@@ -219,12 +219,12 @@ def test_a_compaction_is_set_aside(page, url):
 def test_batches_show_their_groups_with_rewards_and_advantages(page, url):
     page.goto(url)
     assert rows(page, "#trainers") == [
-        "GRPO 2 8 33% 1 of 3 100% 3 of 3 kept",
+        "GRPO 2 8 33% 1 of 3 75% 3 of 4 kept",
         "GRPO validation 2 2 0% 0 of 1 100% 1 of 1",
     ]
     page.click("nav >> text=Training")
     expect(page.locator("#batch .notice")).to_contain_text("4 of the 8 episodes")
-    assert "3 of 3 solved · 1 branched" in page.inner_text("#batch")
+    assert "3 of 4 solved" in page.inner_text("#batch")
     assert page.locator("#batches b").all_inner_texts() == ["validation", "batch 1", "batch 2", "validation"]
     page.click("#batches >> text=batch 1")
     expect(page.locator("#batch h2")).to_have_text("GRPO · batch 1")
@@ -279,9 +279,9 @@ def test_tasks_show_success_over_time_and_by_metadata(page, url):
 
     page.goto(f"{url}#tasks")
     page.select_option("#series", label="GRPO: training")
-    assert rows(page, "#matrix")[1] == "fix 33% 1/3 100% 3/3"  # Without the invalid one and the branch.
+    assert rows(page, "#matrix")[1] == "fix 33% 1/3 75% 3/4"  # Without the invalid one.
     page.select_option("#measure", "reward")
-    assert rows(page, "#matrix")[1] == "fix 0.33 1/3 1.00 3/3"
+    assert rows(page, "#matrix")[1] == "fix 0.33 1/3 0.75 3/4"
     assert "only a sample" in page.inner_text("#matrix")
 
 
@@ -302,15 +302,12 @@ def test_episodes_that_deserve_a_look_are_pointed_out(page, url):
     expect(page.locator("#episode .use .tag")).to_have_text(["shell", "touched the tests"])
 
 
-def test_a_branch_shows_what_was_replayed_and_leads_to_its_parent(page, url):
-    page.goto(f"{url}#episodes?mark=branch")
-    expect(page.locator("#episode .finding")).to_have_text(
-        "A branch of #1 of batch 1, with 1 step replayed from it."
-    )
-    assert page.locator("#episode .replayed > b").all_inner_texts() == ["step 1"]
+def test_steps_show_their_own_advantages_only_where_those_differ(page, url):
+    page.goto(f"{url}#episodes?task=fix")
+    open_episode(page, "fix #3", "GRPO · batch 2")
     tags = page.locator("#episode .step > div > .tag").all_inner_texts()
-    assert tags == ["replayed", "advantage -1.00", "advantage +0.50"]
-    page.click("#parent")
+    assert tags == ["advantage -1.00", "advantage +0.50"]
+    open_episode(page, "fix #1", "GRPO · batch 1")
     expect(page.locator("#list [aria-current]")).to_contain_text("fix #1failedGRPO · batch 1")
     expect(page.locator("#episode .finding")).to_contain_text("Step 2 lost the reward (90% sure")
     assert "advantage" not in "".join(page.locator("#episode .step").all_inner_texts())
@@ -354,7 +351,7 @@ def test_trainers_alone_give_a_report_and_stay_apart(page, publish, tmp_path):
     expect(page.locator("#batch h2")).to_have_text("GRPO in seed-1 · batch 2")
     assert len(rows(page, "#batch")) == 4
     page.click("#batch >> text=#3 failed")
-    expect(page.locator("#context")).to_contain_text("Its parent is not in this report")
+    expect(page.locator("#context")).to_contain_text("GRPO in seed-1 · batch 2")
 
 
 def test_whatever_a_model_wrote_stays_text(page, publish, tmp_path):
@@ -470,7 +467,6 @@ def test_stages_that_share_weights_and_those_of_rsi_have_their_names(page, tmp_p
         record = header("rsi-stage", 1) | {"stage": {"name": name}}
         (tmp_path / "rsi" / folder / "stage.json").write_text(json.dumps(record))
     (tmp_path / "rsi/rsi.json").write_text("{}")
-    save_episode(episode(branch=Branch(1, 0), version=0, score=0), tmp_path / "forks")
     page.goto(saved(tmp_path, tmp_path))
     shared = "after SFT and after PPO (the same weights)"
     assert page.locator("#scores td a").all_inner_texts() == [

@@ -34,7 +34,7 @@ def test_the_default_rate_follows_what_is_trained(base, pool, taught, lora, rate
     [
         lambda policy, pool: hg.rollout(pool, policy),
         lambda policy, pool: hg.train.PPO(policy, pool, batch_size=2, critic="adapter").learn(2),
-        lambda policy, pool: hg.train.GRPO(policy, pool, batch_size=4, group_size=2, branches=2).learn(4),
+        lambda policy, pool: hg.train.GRPO(policy, pool, batch_size=4, group_size=2).learn(4),
     ],
 )
 def test_a_policy_that_is_dropped_frees_its_memory_at_once(use, base, pool):

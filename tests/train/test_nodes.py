@@ -58,18 +58,3 @@ def test_two_nodes_train_a_model_in_shards_and_one_process_goes_on(tmp_path, mon
 
 def weights_of(folder):
     return hg.load_policy(folder, device="cpu").model.trainable()
-
-
-def test_two_nodes_share_a_batchs_branches_and_keep_each_once(tmp_path, monkeypatch, sandboxes):
-    monkeypatch.chdir(tmp_path)
-    tiny.make_model(tmp_path / "base")
-    grpo = "grpo = {episodes = 24, batch_size = 12, group_size = 3, branches = 6}"
-    Path("run.toml").write_text(CONFIG.partition("ppo =")[0] + grpo)
-    Path("words.py").write_text(
-        TASKS.replace("True", "len(end.answer) % 2 == 0, follow_ups=['More.']").replace('"ab"', '"abc"')
-    )
-    run_on_nodes("-m", "harness_gym", "train", "run.toml")
-    for batch in "batch-0001", "batch-0002":
-        episodes = hg.load_episodes(Path("run/grpo/episodes", batch))
-        assert (len(episodes), sum(bool(episode.branch) for episode in episodes)) == (12, 6)
-        assert all(episode.advantage is not None for episode in episodes)

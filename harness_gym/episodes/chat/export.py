@@ -36,10 +36,9 @@ def save_chat(episodes: Iterable[Episode], path: str | os.PathLike[str]) -> Path
 
 def calls_to_imitate(episode: Episode) -> list[Call]:
     """A command's own calls are no part of the harness, and a solution has no real reply to a side call."""
-    calls = episode.calls[episode.replayed :]
     if episode.origin.policy == "solution":
-        return [call for call in calls if call.kind == "main"]
-    return [call for call in calls if call.kind != "outside"]
+        return [call for call in episode.calls if call.kind == "main"]
+    return [call for call in episode.calls if call.kind != "outside"]
 
 
 def _lines(episode: Episode) -> Iterator[dict[str, Any]]:

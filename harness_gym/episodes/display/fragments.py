@@ -43,7 +43,6 @@ def fragments(episode: Episode, *, inline_pictures: bool = True) -> Iterator[str
 class _Page:
     def __init__(self, episode: Episode, figures: Iterator[str]) -> None:
         self._reader, self._figures = ToolCallReader(episode), figures
-        self._replayed = episode.replayed
         self._chances = dict(enumerate(episode.chances.steps if episode.chances else ()))
         self._mistake = episode.chances.mistake if episode.chances else None
         by_call = enumerate(episode.training.advantages if episode.training else ())
@@ -78,7 +77,7 @@ class _Page:
             body.append(f'<pre class="prose said">{words}</pre>')
         body += [self._use(step, use) for use in step.uses]
         style = " aside" * (step.call.kind != "main")
-        style += " replayed" * (index < self._replayed) + " mistake" * (index == self._mistake)
+        style += " mistake" * (index == self._mistake)
         chance = _chance(self._chances[index]) if index in self._chances else ""
         return f'<div class="row step{style}"><b>step {index + 1}</b><div>{"".join(body)}</div>{chance}</div>'
 
@@ -86,8 +85,6 @@ class _Page:
         call = step.call
         if call.kind != "main":
             yield tag(call.kind)
-        if index < self._replayed:
-            yield tag("replayed")
         if index == self._mistake:
             yield tag("lost the reward", "failed")
         if call.reply.finish_reason in _ENDINGS:

@@ -54,9 +54,6 @@ def _problem(episode: Episode) -> str:
 def _findings(episode: Episode) -> Iterator[str]:
     if episode.outcome != "harness_exit" and _ends_cut_off(episode):
         yield f"{CUT_OFF}."
-    if branch := episode.branch:
-        where = "" if branch.batch is None else f" of batch {branch.batch}"
-        yield f"A branch of #{branch.sample}{where}, with {count(branch.step, 'step')} replayed from it."
     if episode.chances:
         yield episode.chances.finding
 

@@ -15,7 +15,7 @@ from harness_gym.evaluation.viewer.stages import by_stage
 
 @dataclass(frozen=True)
 class Source:
-    """A row of the scores, a trainer, or the branches that no trainer kept. Only the first has a `group`."""
+    """A row of the scores, or a trainer. Only the first has a `group`."""
 
     id: str
     name: str
@@ -56,8 +56,8 @@ class Contents:
     def _unscored(self) -> Iterable[Source]:
         trainers: dict[tuple[str, str], list[Summary]] = {}
         for episode in self.unscored:
-            stage = episode.training.stage if episode.training else "Branches"
-            trainers.setdefault((self._trainer(episode), stage), []).append(episode)
+            assert episode.training
+            trainers.setdefault((self._trainer(episode), episode.training.stage), []).append(episode)
         stages = Counter(stage for _, stage in trainers)
         keys = sorted(trainers, key=lambda key: natural(key[0]))
         for id, (where, stage) in zip(_ids(keys), keys, strict=True):

@@ -21,15 +21,10 @@ def index(contents: Contents, places: Mapping[Summary, Place]) -> Json:
     found, episodes = alerts(contents.sources), []
     metadata: dict[str, int] = {}
     for source in contents.sources:
-        parents = {_key(episode): contents.ids[episode] for episode in source.episodes}
         for episode in source.episodes:
             entry = _entry(episode) | places[episode]._asdict()
             entry |= {"id": contents.ids[episode], "source": source.id, "alerts": found.get(episode)}
             entry["metadata"] = metadata.setdefault(json.dumps(_values(episode.metadata)), len(metadata))
-            if branch := episode.branch:
-                batch = entry.get("batch") if branch.batch is None else branch.batch
-                parent = parents.get((batch, entry.get("purpose"), episode.task[0], branch.sample))
-                entry["branch"] = {"step": branch.step, "sample": branch.sample, "parent": parent}
             episodes.append({key: value for key, value in entry.items() if value is not None})
     sources = [_source(source) for source in contents.sources]
     return {"sources": sources, "metadata": list(map(json.loads, metadata)), "episodes": episodes}
@@ -57,11 +52,6 @@ def _entry(episode: Summary) -> Json:
         "marks": marks_of(episode),
         **({key: getattr(training, key) for key in ("batch", "purpose", "played")} if training else {}),
     }
-
-
-def _key(episode: Summary) -> tuple[object, ...]:
-    training = episode.training
-    return training and training.batch, training and training.purpose, episode.task[0], episode.sample
 
 
 def _number(value: float | None) -> float | None:

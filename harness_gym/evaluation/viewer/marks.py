@@ -16,7 +16,6 @@ def marks_of(episode: Summary) -> list[str]:
     marks = {
         episode.outcome.replace("_", " "): episode.outcome != "finished",
         "reply cut off": counts["cut off"],
-        "branch": episode.branch,
         "mistake found": episode.has_mistake,
         "checked its work": counts["verified"],
         "did not check its work": counts["changed"] and not counts["verified"],
@@ -54,7 +53,7 @@ def _short_successes(episodes: Iterable[Summary]) -> Iterator[tuple[Summary, str
     """Failures are the measure only where successes are few, and never those that ran into a limit."""
     tasks: dict[object, list[Summary]] = {}
     for episode in episodes:
-        if episode.steps and not episode.branch and (episode.success or episode.outcome == "finished"):
+        if episode.steps and (episode.success or episode.outcome == "finished"):
             tasks.setdefault((episode.task, episode.origin.harness), []).append(episode)
     for tries in (tries for tries in tasks.values() if len(tries) >= _LEAST_PEERS):
         successes = [episode for episode in tries if episode.success]
@@ -68,7 +67,7 @@ def _outranking(episodes: Iterable[Summary]) -> Iterator[tuple[Summary, str]]:
     """From such a group, the policy learns to fail."""
     groups: dict[object, list[Summary]] = {}
     for episode in episodes:
-        if episode.valid and episode.training and not episode.branch:
+        if episode.valid and episode.training:
             key = episode.training.batch, episode.training.purpose, episode.task
             groups.setdefault(key, []).append(episode)
     for group in groups.values():

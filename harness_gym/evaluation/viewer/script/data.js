@@ -45,8 +45,7 @@ function groupBy(items, keysOf) {
   return groups;
 }
 
-// A branch does not start at the start, so it says nothing of how often the task is solved.
-const isRated = (episode) => episode.status !== "invalid" && !episode.branch;
+const isRated = (episode) => episode.status !== "invalid";
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 
 function tally(episodes) {

@@ -57,15 +57,11 @@ function showContext(episode, chosen) {
   const others = report.episodes.filter((other) => other.task === episode.task && other !== episode);
   const inGroup = (other) => ["source", "batch", "purpose", "task"].every((key) => other[key] === episode[key]);
   const group = episode.source.episodes.filter(inGroup);
-  const parent = report.byId.get(episode.branch?.parent);
   const beside = report.byId.get(chosen.other);
 
   update(byId("context"),
     episode.purpose ? element("a", { href: batchLink(episode) }, originOf(episode)) : element("b", {}, originOf(episode)),
     beside && element("span", { "data-key": "beside" }, "beside ", element("b", {}, originOf(beside))),
-    parent && element("a", { id: "parent", href: linkTo(parent) }, `Open its parent, #${parent.sample}`),
-    parent && parent !== beside && element("a", { href: link({ ...chosen, other: parent.id }) }, "Show it beside"),
-    episode.branch && !parent && element("small", {}, "Its parent is not in this report"),
     (others.length || chosen.other) && element("select", { id: "compare", name: "other", "aria-label": "Compare with" }),
     group.length > 1 && element("div", { id: "group" }, group.map((each) => element("a",
       { href: linkTo(each), class: `tag ${each.status}`, "aria-current": each === episode, title: "Its reward, and its advantage" },

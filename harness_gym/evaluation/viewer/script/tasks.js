@@ -92,7 +92,7 @@ function matrix({ columns, hasSamples }, chosen) {
   return [
     table([element("th"), head], element("tbody", {}, body), { class: columns.length > 8 && "many" }),
     rows.length > limit && element("p", {}, element("a", { href: more }, `Show more of the ${number(rows.length)} rows`)),
-    element("p", { class: "note" }, "Every task weighs the same. Invalid episodes and branches are left out. A cell leads to its episodes.",
+    element("p", { class: "note" }, "Every task weighs the same. Invalid episodes are left out. A cell leads to its episodes.",
       hasSamples && " Of some batches only a sample was kept."),
   ];
 }

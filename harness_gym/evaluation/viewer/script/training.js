@@ -38,12 +38,10 @@ function batchPage(batch) {
   const groups = [...groupBy(batch, (episode) => episode.task).values()];
   const largest = batch.reduce((most, { advantage = 0 }) => Math.max(most, Math.abs(advantage)), 0.01);
   const invalid = batch.filter((episode) => episode.status === "invalid").length;
-  const branches = batch.filter((episode) => episode.branch).length;
   const facts = [
     `${count(batch.length, "episode")} of ${count(groups.length, "task")}`,
     `${tally(batch).words} solved`,
     invalid && `${number(invalid)} invalid`,
-    branches && `${number(branches)} branched, and so in no success rate`,
   ];
   const all = link({ view: "episodes", source: first.source.id, batch: first.batch, purpose: first.purpose });
   const head = ["task", "episode", "reward", "advantage", "steps", "what it did"].map((name) => (
@@ -77,12 +75,7 @@ function groupRows(group, largest) {
     element("td", { class: "number" }, String(episode.steps)),
     element("td", { class: "gist", title: episode.gist },
       episode.alerts.map(([mark]) => element("span", { class: "tag invalid" }, mark)),
-      episode.branch && element("span", { class: "tag" }, branchName(episode.branch)),
       episode.gist))));
-}
-
-function branchName({ sample, step }) {
-  return step ? `from #${sample} at step ${step + 1}` : "a further try";
 }
 
 function signedBar(share) {
