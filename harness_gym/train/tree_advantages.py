@@ -1,6 +1,5 @@
 """Credit for each turn, with no critic: a task's episodes form a tree, and part where their turns differ."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean, pstdev
@@ -43,8 +42,8 @@ def _advantages(group: Sequence[Episode]) -> Iterator[list[float]]:
             rewards[state].append(episode.reward)
     values = {state: fmean(each) for state, each in rewards.items()}
     for path in paths:
-        shared = itertools.accumulate(path, lambda last, state: state if len(rewards[state]) > 1 else last)
-        yield [values[after] - values[before] for before, after in zip(shared, path[1:], strict=False)]
+        last_shared = sum(len(rewards[state]) > 1 for state in path) - 1
+        yield [values[after] - values[path[min(step, last_shared)]] for step, after in enumerate(path[1:])]
 
 
 def _path(episode: Episode, states: dict[tuple[int, str], int]) -> list[int]:
