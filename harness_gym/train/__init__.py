@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from harness_gym.train.ppo import PPO, gae
     from harness_gym.train.rsi.trainer import RSI
     from harness_gym.train.sft import SFT
+    from harness_gym.train.tree_advantages import tree_relative
 
 __all__ = [
     "GRPO",
@@ -32,6 +33,7 @@ __all__ = [
     "per_token",
     "recent_success",
     "round_robin",
+    "tree_relative",
 ]
 
 _NAMES_BY_MODULE = {
@@ -43,6 +45,7 @@ _NAMES_BY_MODULE = {
     "ppo": ["PPO", "gae"],
     "rsi.trainer": ["RSI"],
     "sft": ["SFT"],
+    "tree_advantages": ["tree_relative"],
 }
 
 
