@@ -14,8 +14,7 @@ from typer.testing import CliRunner
 
 import harness_gym as hg
 from harness_gym.cli import app
-from harness_gym.episodes import save_episode
-from harness_gym.evaluation import folder
+from harness_gym.episodes import files, save_episode
 from harness_gym.evaluation.viewer import server
 from harness_gym.evaluation.viewer.live import LiveReport
 from harness_gym.storage import header
@@ -108,8 +107,8 @@ def test_a_batch_stays_open_and_says_when_it_becomes_a_sample(page, tmp_path):
 
 
 def test_only_new_and_changed_files_are_read(tmp_path, monkeypatch, caplog):
-    read, original = [], folder.read_episode
-    monkeypatch.setattr(folder, "read_episode", lambda file: read.append(file) or original(file))
+    read, original = [], files.read_episode
+    monkeypatch.setattr(files, "read_episode", lambda file: read.append(file) or original(file))
     report, (a, b) = LiveReport(tmp_path, []), (save_episode(episode(task_id=id), tmp_path) for id in "ab")
     (damaged := tmp_path / "c.episode.json.gz").write_bytes(b"{")
     first = report.data()
@@ -142,8 +141,8 @@ def test_a_harbor_trial_gets_its_reward_when_its_result_comes(tmp_path):
 
 def test_a_file_that_goes_while_a_report_is_made_costs_only_itself(tmp_path, monkeypatch, caplog):
     a, b, _ = (save_episode(episode(task_id=id), tmp_path) for id in "abc")
-    original = folder.read_episode
-    monkeypatch.setattr(folder, "read_episode", lambda file: a.unlink(missing_ok=True) or original(file))
+    original = files.read_episode
+    monkeypatch.setattr(files, "read_episode", lambda file: a.unlink(missing_ok=True) or original(file))
     report = hg.Report(tmp_path)
     b.unlink()
     assert report.scores.rows[0]["tasks"] == 2 and report.save(tmp_path / "r.html") and not caplog.text

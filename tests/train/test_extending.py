@@ -73,7 +73,7 @@ def test_the_curriculum_moves_on_from_what_is_solved(coin):
     run("curriculum", coin[0](0), f"{__file__}:growing", episodes=32)
     shortest_first = runpy.run_path(str(ROOT / "examples/extending/curriculum.py"))["shortest_first"]
     results = torch.load("runs/curriculum/checkpoint.pt")["state"]["results"]
-    del results["owed"], results["chosen"]
+    del results["owed"]
     solved = {id for id, successes in results["successes"].items() if successes}
     assert solved and solved <= set("01234567")
     inputs = hg.train.CurriculumInputs(
