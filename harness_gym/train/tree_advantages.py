@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import fmean, pstdev
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness_gym.episodes import Episode
 from harness_gym.tasks.replay import gist_of, meaning_of, results_in
-from harness_gym.train.groups import by_task
+from harness_gym.train.groups import by_task, group_relative
 
 
 def tree_relative(
@@ -19,12 +19,11 @@ def tree_relative(
 
     Among episodes that share no turn, that is `group_relative`. It is divided by the same deviation.
     """
+    scores = dict(zip(map(id, episodes), group_relative(episodes, normalize_advantages), strict=True))
     by_turn: dict[int, list[float]] = {}
     for group in by_task(episode for episode in episodes if episode.valid).values():
-        if len({episode.reward for episode in group}) > 1:
-            scale = pstdev(float(each.reward) for each in group) + 1e-8 if normalize_advantages else 1
-            for episode, advantages in zip(group, _advantages(group), strict=True):
-                by_turn[id(episode)] = [each / scale for each in advantages]
+        if any(own := [scores[id(episode)] for episode in group]):
+            by_turn.update(zip(map(id, group), _advantages(group, own), strict=True))
 
     def by_token(episode: Episode) -> NDArray[np.float32]:
         lengths = [call.token_count * episode.valid for call in episode.calls]
@@ -33,16 +32,16 @@ def tree_relative(
     return list(map(by_token, episodes))
 
 
-def _advantages(group: Sequence[Episode]) -> Iterator[list[float]]:
-    """A state's value is the mean reward of the episodes that came through it."""
+def _advantages(group: Sequence[Episode], scores: Sequence[float]) -> Iterator[list[float]]:
+    """A state's value is the mean score of the episodes that came through it."""
     states: dict[tuple[int, str], int] = {}
-    paths, rewards = [_path(episode, states) for episode in group], defaultdict(list)
-    for episode, path in zip(group, paths, strict=True):
+    paths, reached = [_path(episode, states) for episode in group], defaultdict(list)
+    for score, path in zip(scores, paths, strict=True):
         for state in path:
-            rewards[state].append(episode.reward)
-    values = {state: fmean(each) for state, each in rewards.items()}
+            reached[state].append(score)
+    values = {state: fmean(each) for state, each in reached.items()}
     for path in paths:
-        last_shared = sum(len(rewards[state]) > 1 for state in path) - 1
+        last_shared = sum(len(reached[state]) > 1 for state in path) - 1
         yield [values[after] - values[path[min(step, last_shared)]] for step, after in enumerate(path[1:])]
 
 
