@@ -19,6 +19,7 @@ from harness_gym import background
 from harness_gym.errors import UsageError
 from harness_gym.sandbox.container import Container, Healthcheck
 from harness_gym.sandbox.network import PORT, Rules, connection, is_public, proxy, to_address
+from harness_gym.sandbox.network.rules import NAMESERVER
 from harness_gym.tasks.task import task_hash
 from tests.sandbox.clusters import PODS
 from tests.sandbox.servers import GET, serving
@@ -29,6 +30,11 @@ WITHOUT_PROXY = f"http_proxy= {GET}"
 OWN_SERVER = """perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 8080, Listen => 5) or die;
 exit if fork; close STDOUT; close STDERR; while ($c = $s->accept) {
 $/ = "\\r\\n\\r\\n"; <$c>; print $c "HTTP/1.0 200 OK\\r\\n\\r\\nmine"; close $c }'"""
+DNS_CODES = rf"""perl -MIO::Socket::INET -e '
+$s = IO::Socket::INET->new(PeerAddr => "{NAMESERVER}:53", Proto => "udp");
+for (@ARGV) {{ $s->send(pack("n6", 1, 256, 1, 0, 0, 0) . pack("(C/a)*", split /[.]/) . pack("xnn", 1, 1));
+$s->recv($answer, 512); print unpack("x3C", $answer) & 15, " " }}'"""
+FOUND, NO_SUCH_NAME, REFUSED = "0", "3", "5"
 
 
 @pytest.fixture(params=["sandboxes", "docker", "cluster"])
@@ -139,6 +145,16 @@ def test_services_and_verifiers_have_the_tasks_network_and_no_more(backend):
             view = background.run(sandbox.with_tests({}))
             separate = background.run(sandbox.start_another(Container(image=IMAGE), network))
             assert sh(view, ask).stdout == sh(separate, ask).stdout == answers
+
+
+def test_the_proxy_leaves_the_names_of_services_to_the_engine(docker):
+    """Or else a resolver that asks both at once could hear first that there is no such service."""
+    web = Container(image=IMAGE, command=["sleep", "1000"], aliases=["Shop.example"])
+    spec = Container(image=IMAGE, services={"web": web})
+    with started(hg.DockerSandbox(image=IMAGE), container=spec, network=["localhost:1"]) as sandbox:
+        codes = sh(sandbox, f"{DNS_CODES} web shop.example other.example localhost").stdout.split()
+        assert codes == [REFUSED, REFUSED, NO_SUCH_NAME, FOUND]
+        assert sh(sandbox, "getent hosts web shop.example").returncode == 0
 
 
 def test_a_list_that_is_given_to_a_harbor_task_holds_for_its_separate_verifier(make, docker, tmp_path):

@@ -21,7 +21,7 @@ from harness_gym.sandbox.container.base import (
     no_glibc,
     storage_limit,
 )
-from harness_gym.sandbox.container.spec import LOGS, Container, with_proxy
+from harness_gym.sandbox.container.spec import LOGS, Container, host_names, with_proxy
 from harness_gym.sandbox.docker import containers, images
 from harness_gym.sandbox.docker.containers import Group
 from harness_gym.sandbox.docker.engine import Attachment, connect, doing
@@ -31,7 +31,7 @@ from harness_gym.sandbox.guest import bundle
 from harness_gym.sandbox.guest.link import Link, SandboxLostError
 from harness_gym.sandbox.logs import ending
 from harness_gym.sandbox.network.proxy import Proxy
-from harness_gym.sandbox.network.rules import PORT, Network, Rules
+from harness_gym.sandbox.network.rules import NAMESERVER, PORT, Network, Rules
 from harness_gym.sandbox.runtimes import PYTHON, Runtime
 
 S = TypeVar("S", bound="InDocker")
@@ -101,7 +101,11 @@ class InDocker(Contained):
         def run() -> None:
             host, config = containers.wiring(self._group.ids["main"])
             host["mounts"] = [images.guest_mount(self._engine), images.runtime_mount(self._engine, PYTHON)]
-            *program, code = bundle.command("guest.netlink", port=PORT, ranges=Rules(network).redirected)
+            # With services the engine's comes first, and some versions of it answer for them alone.
+            second = str(NAMESERVER) if self._spec.services else None
+            *program, code = bundle.command(
+                "guest.netlink", port=PORT, ranges=Rules(network).redirected, second_nameserver=second
+            )
             config |= {"entrypoint": program, "command": [code], "working_dir": "/"}
             spec = Container(image=self._spec.image)
             id = self._group.create("harness-gym-wiring", spec, self._image["Id"], host, **config)
@@ -244,7 +248,7 @@ class _InImage(InDocker):
         await super().boot()
         if proxy:
             await self.wire(self._network)
-            await proxy.serve(self)
+            await proxy.serve(self, host_names(self._spec) if self._spec.services else ())
         await self.bring_up(self._spec, self._image["Config"])
 
 

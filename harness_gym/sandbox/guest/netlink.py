@@ -119,10 +119,13 @@ def _enter_network_of(pid: str) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def main(port: int, ranges: list[str]) -> None:
+def main(port: int, ranges: list[str], second_nameserver: str | None = None) -> None:
     """A kernel without nftables leaves the sandbox with the proxy's variables. The driver sees that."""
     with suppress(OSError):
         redirect(port, ranges)
+        if second_nameserver:
+            with open("/etc/resolv.conf", "ab") as settings:
+                settings.write(f"\nnameserver {second_nameserver}\n".encode())
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import asyncio
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import cast
 
 from harness_gym.sandbox.network.rules import NAME, NAMESERVER, STAND_INS, Address, to_address
@@ -10,7 +10,7 @@ from harness_gym.sandbox.network.rules import NAME, NAMESERVER, STAND_INS, Addre
 _HEADER = struct.Struct("!2sHHHHH")  # id, flags, and the counts of questions and of three kinds of records
 _SENDER_BYTES, _MAX_QUERY_BYTES, _QUERIES_AT_ONCE = 6, 512, 64
 _IPV4_IN_INTERNET = struct.pack("!HH", 1, 1)
-_IS_ANSWER, _NO_SUCH_NAME, _SECONDS_VALID = 0x8180, 3, 60
+_IS_ANSWER, _NO_SUCH_NAME, _REFUSED, _SECONDS_VALID = 0x8180, 3, 5, 60
 
 
 class StandIns:
@@ -26,10 +26,16 @@ class StandIns:
 
 
 class Nameserver(asyncio.Protocol):
-    """Each piece of data is a sender's address and then a datagram, in both directions."""
+    """Each piece of data is a sender's address and then a datagram, in both directions.
 
-    def __init__(self, look_up: Callable[[str], Awaitable[Address | None]]) -> None:
-        self._look_up = look_up
+    It refuses to speak of `neighbours`, whom another server knows: musl asks all at once, and takes the first
+    answer.
+    """
+
+    def __init__(
+        self, look_up: Callable[[str], Awaitable[Address | None]], neighbours: Iterable[str]
+    ) -> None:
+        self._look_up, self._neighbours = look_up, {name.lower() for name in neighbours}
         self._answering: set[asyncio.Task[None]] = set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -53,12 +59,13 @@ class Nameserver(asyncio.Protocol):
 
     async def _answer(self, sender: bytes, query: bytes) -> None:
         name, end = _question(query)
-        address = await self._look_up(name)
+        is_neighbour = name in self._neighbours
+        address = await self._look_up("" if is_neighbour else name)
         question, record = query[_HEADER.size : end], b""
         if address and question.endswith(_IPV4_IN_INTERNET):
             its_name = struct.pack("!H", 0xC000 | _HEADER.size)
             record = its_name + _IPV4_IN_INTERNET + struct.pack("!IH", _SECONDS_VALID, 4) + address.packed
-        flags = _IS_ANSWER | (0 if address else _NO_SUCH_NAME)
+        flags = _IS_ANSWER | (0 if address else _REFUSED if is_neighbour else _NO_SUCH_NAME)
         self._transport.write(sender + _HEADER.pack(query, flags, 1, bool(record), 0, 0) + question + record)
 
 

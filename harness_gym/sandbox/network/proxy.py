@@ -31,10 +31,10 @@ class Proxy:
         self._routes = Routes(network, self._allowance)
         self._serving: set[asyncio.Task[None]] = set()
 
-    async def serve(self, sandbox: Sandbox) -> None:
+    async def serve(self, sandbox: Sandbox, neighbours: Sequence[str] = ()) -> None:
         """Once guest/netlink.py has run for it."""
         try:
-            sandbox.serve_datagrams(PORT, Nameserver(self._routes.look_up))
+            sandbox.serve_datagrams(PORT, Nameserver(self._routes.look_up, neighbours))
             await self.listen(sandbox, "127.0.0.1")
             routes = await sandbox.read_first(4096, "/proc/net/route")
         except (OSError, SandboxLostError) as error:
