@@ -14,9 +14,8 @@ import harness_gym as hg
 FAMILIES = "files/copy,rename,delete"
 ENVS = "ReAct-v0", "OpenClaw-v0"
 MODEL = {"max_tokens": 40}
-UPDATE = {"batch_size": 32, "minibatch_size": 8, "learning_rate": 2e-4}
-PPO = UPDATE | {"critic_learning_rate": 0.1}
-GRPO = UPDATE | {"group_size": 4}
+PPO = {"batch_size": 32, "minibatch_size": 8, "learning_rate": 2e-4}
+GRPO = PPO | {"group_size": 4}
 EPISODES = 320
 RUNS = {
     "ppo-react-0": (hg.train.PPO, PPO, "ReAct-v0", 0),

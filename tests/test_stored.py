@@ -155,6 +155,20 @@ def test_a_checkpoint_resumes(kind, make, tmp_path):
     assert len(after) > len(before) and after[: len(before)] == before
 
 
+def test_a_critic_of_version_2_gives_the_values_that_it_gave(make, tmp_path):
+    policy = hg.load_policy(STORED / "model-1", max_tokens=2)
+    record = copy_checkpoint("ppo-checkpoint-2.pt", tmp_path)
+    head = record["state"]["critic"]["head"]
+    head["weight"] += torch.tensor([1.0, -2, 3, 0.5])  # In that run the rewards tied.
+    torch.save(record, tmp_path / "checkpoint.pt")
+    trainer = hg.train.PPO(policy, env := make(tasks=task()), critic_from=tmp_path)
+    [episode], trainable = hg.rollout(env, policy), trainer.learner.trainable
+    [(indices, hidden)] = trainable.hidden(trainable.trees([call.reply.tokens for call in episode.calls]))
+    [values], *_ = trainer._critic.evaluate([episode], with_logprobs=False)
+    expected = hidden / hidden.norm(dim=1, keepdim=True) / 2 @ head["weight"] + head["bias"]
+    torch.testing.assert_close(values[indices], expected)
+
+
 def test_a_learners_checkpoint_resumes(tmp_path):
     policy = hg.load_policy(STORED / "model-1")
     record = copy_checkpoint("learner-checkpoint-2.pt", tmp_path)

@@ -19,7 +19,6 @@ from harness_gym.episodes import Episode
 from harness_gym.errors import HarnessGymError, UsageError, whole_number
 from harness_gym.messages import Tokens
 from harness_gym.policy.local import LocalPolicy, count_tokens
-from harness_gym.policy.scoring.scorer import Scored
 from harness_gym.pool import Env, Pool
 from harness_gym.tasks import Task, TaskSource, load_tasks
 from harness_gym.train.checkpoints import Checkpoints, check_storable, working_in
@@ -155,15 +154,12 @@ class Learner:
         old_logprobs: ByEpisode | None = None,
         reference_logprobs: ByEpisode | None = None,
         entropy: bool = False,
-        on_pass: Callable[[Sequence[int], Scored], None] | None = None,
         before_step: Callable[[Sequence[int], Metrics], None] | None = None,
     ) -> Iterator[Metrics]:
         """Take a `step` on each minibatch as you iterate, and yield its metrics.
 
         Args:
             minibatches: Each is a list of indices into `episodes`. `None` makes one of them all.
-            on_pass: Gets the minibatch and each pass's `indices` (among its tokens) and `hidden` states.
-                PPO's critic learns from these.
             before_step: Gets the minibatch and its metrics, once the gradient is known to be finite. It can
                 add metrics, or raise to prevent the step.
         """
@@ -187,9 +183,7 @@ class Learner:
             inputs = _inputs(chosen, episodes, sampled, columns)
             with self.policy.computing(), self.trainable.accumulating():
                 self.policy.sampler.decoder.reset()  # It is about to go stale, and passes need its memory.
-                metrics = self._backward(
-                    calls, inputs, function, entropy, on_pass and partial(on_pass, chosen)
-                )
+                metrics = self._backward(calls, inputs, function, entropy)
                 metrics["grad_norm"] = self.trainable.finish_gradient()
                 if before_step:
                     before_step(chosen, metrics)
@@ -226,14 +220,7 @@ class Learner:
             self._checkpoints.save(values)
         self.saved = values
 
-    def _backward(
-        self,
-        calls: Sequence[Tokens],
-        inputs: LossInputs,
-        loss: Loss,
-        entropy: bool,
-        on_pass: Callable[[Scored], None] | None,
-    ) -> Metrics:
+    def _backward(self, calls: Sequence[Tokens], inputs: LossInputs, loss: Loss, entropy: bool) -> Metrics:
         """The loss never meets the model's graph. Its slope at each token weights that token's backward pass.
 
         The slopes depend on all log-probabilities. A single pass knows them in time, and so does any pass if
@@ -257,8 +244,6 @@ class Learner:
                 exact = evaluate(share.whole(seen))
             used[:, at] = (exact or evaluate(stand_ins.index_copy(1, at, seen[:, at]))).slopes[:, at]
             outputs.backward(used[:, at] / (1 if share.is_split else distributed.count()))
-            if on_pass:
-                on_pass(scored)
 
         if exact is None:
             exact = evaluate(share.whole(seen))

@@ -198,7 +198,6 @@ class OnPolicyTrainer(ABC, Generic[S]):
         episodes: Sequence[Episode],
         advantages: Sequence[Tensor],
         old_logprobs: Sequence[Tensor] | None = None,
-        on_pass: Callable[..., None] | None = None,
         before_step: Callable[[Sequence[int], Metrics], None] | None = None,
     ) -> Metrics:
         """Pass `old_logprobs` if a pass has given them anyway."""
@@ -234,7 +233,6 @@ class OnPolicyTrainer(ABC, Generic[S]):
             old_logprobs=old_logprobs,
             reference_logprobs=learner.logprobs(episodes, reference=True) if needs_reference else None,
             entropy=settings.entropy_coef > 0 or "entropy" in settings.loss_needs,
-            on_pass=on_pass,
             before_step=approve,
         )
         with progress(f"{self._name} update", len(minibatches)) as advance:

@@ -4,7 +4,6 @@ import inspect
 import math
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -21,15 +20,15 @@ from harness_gym.policy.local import count_tokens
 from harness_gym.policy.model.files import load_model, present_base
 from harness_gym.policy.model.model import Model
 from harness_gym.policy.sampling.sampler import Sampler
-from harness_gym.policy.scoring.scorer import Scored
 from harness_gym.train.checkpoints import read_checkpoint
 from harness_gym.train.learner import Learner
 from harness_gym.train.metrics import Metrics, averaged
 from harness_gym.train.on_policy import OnPolicyTrainer, standardized
 from harness_gym.train.settings import PPOSettings
 from harness_gym.train.trainable_model import TrainableModel
+from harness_gym.train.value_head import States, ValueHead
 
-_HEAD_RATE, _ADAPTER_RATE, _MODEL_RATE = 1e-2, 1e-4, 1e-5
+_HEAD_RATE, _ADAPTER_RATE, _MODEL_RATE = 2.0, 1e-4, 1e-5
 _BASE = re.compile(r"(?<= weights on ).+?(?=( with freeze_prompt)?$)")  # In what `_kind` gives.
 
 
@@ -95,19 +94,20 @@ class PPO(OnPolicyTrainer[PPOSettings]):
     def _update(self, episodes: Sequence[Episode]) -> Metrics:
         settings, critic = self._settings, self._critic
         trains_policy = self._updates >= settings.critic_warmup
+        if not self._updates and settings.critic_from is None:  # So that the first update has a baseline.
+            critic.head.bias.fill_(fmean(episode.reward for episode in episodes))
         with progress("PPO values", 1):
-            values, old_logprobs = critic.evaluate(episodes, trains_policy)
-        if not self._updates and settings.critic_from is None:
-            values = critic.centre(values, on=fmean(episode.reward for episode in episodes))
+            values, old_logprobs, states = critic.evaluate(episodes, trains_policy)
 
         errors = gae(episodes, values, settings.gamma, settings.gae_lambda, normalize_advantages=False)
         returns = [value + error for value, error in zip(values, errors, strict=True)]
-        critic.aim(episodes, values, returns)
+        critic.aim(episodes, states, returns, errors)
+        del states  # The steps need its memory.
         if trains_policy:
             offered = {"values": values, "gamma": settings.gamma, "gae_lambda": settings.gae_lambda}
             wanted = offered.keys() & inspect.signature(self._advantages).parameters
             advantages = self._advantages_of(episodes, **{name: offered[name] for name in wanted})
-            metrics = self._improve_policy(episodes, advantages, old_logprobs, critic.read, critic.step)
+            metrics = self._improve_policy(episodes, advantages, old_logprobs, critic.step)
         else:
             metrics = critic.warm_up(self._minibatches(episodes))
 
@@ -131,101 +131,81 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float 
     return 0.5 * error
 
 
-class ValueHead(torch.nn.Module):
-    """At first, the values of unrelated states differ by about `spread`."""
-
-    def __init__(self, hidden_size: int, spread: float, seed: int) -> None:
-        super().__init__()
-        noise = torch.randn(hidden_size, generator=torch.Generator().manual_seed(seed))
-        self.weight = torch.nn.Parameter(spread * hidden_size**0.5 * noise)
-        self.bias = torch.nn.Parameter(torch.zeros(()))
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        # Scaled so that one step of Adam moves a value by at most about the learning rate, in any model.
-        features = torch.nn.functional.normalize(hidden, dim=-1) / len(self.weight) ** 0.5
-        return torch.matmul(features, self.weight) + self.bias
-
-
 class Critic:
-    """A linear head on the last hidden state of `body`, or else of the policy, which it only reads."""
+    """A linear head on the last hidden states of `body`, or else of the policy, which it only reads."""
 
     def __init__(self, learner: Learner, settings: PPOSettings, seed: int) -> None:
         self._policy, self._clip = learner.policy, settings.value_clip
         self.body = None if settings.critic == "head" else _body(learner, settings, seed)
         self._source = self.body or learner.trainable
-        size = self._source.model.network.get_output_embeddings().weight.shape[1]
-        # Through a head of zeros, a body could not move the values.
-        self.head = ValueHead(size, 0.1 if self.body else 0.0, seed).to(self._source.device)
-        rate = _HEAD_RATE if self.body else settings.critic_learning_rate or _HEAD_RATE
-        self.optimizer = torch.optim.Adam(self.head.parameters(), rate)
+        width = self._source.model.network.get_output_embeddings().weight.shape[1]
+        self.head = ValueHead(*(torch.zeros(size, device=self._source.device) for size in (width, width, ())))
+        self._rate = _HEAD_RATE if self.body else settings.critic_learning_rate or _HEAD_RATE
 
     @torch.no_grad()
-    def evaluate(self, episodes: Sequence[Episode], with_logprobs: bool) -> tuple[Any, Any]:
+    def evaluate(self, episodes: Sequence[Episode], with_logprobs: bool) -> tuple[Any, Any, States]:
         """Each token's value, and its log-probability if that is wanted and the same pass can give it."""
         calls = [tokens for each in self._policy.sampled_tokens(episodes) for tokens in each.values()]
         share, lengths = self._source.share(calls), [count_tokens(episode) for episode in episodes]
         if not share.is_split:
             raise UsageError("Every process must update PPO on the same episodes. Use learner.rollout.")
+        states = States([len(call.sampled) for call in calls], len(self.head.token), self._source.device)
         values, logprobs = torch.zeros(2, sum(lengths))
-        if self.body or not with_logprobs:
+
+        def read(indices: Tensor, hidden: Tensor) -> None:
+            values[indices] = self.head.of_tokens(hidden)
+            states.add(indices, hidden)
+
+        if scores := with_logprobs and not self.body:
+            for scored in self._source.score(calls, share.trees):
+                read(scored.indices, scored.hidden)
+                logprobs[scored.indices] = scored.logprobs.cpu()
+        else:
             for indices, hidden in self._source.hidden(share.trees):
-                values[indices] = self.head(hidden).cpu()
-            return share.whole(values).split(lengths), None
-        for scored in self._source.score(calls, share.trees):
-            values[scored.indices] = self.head(scored.hidden).cpu()
-            logprobs[scored.indices] = scored.logprobs.cpu()
-        return share.whole(values).split(lengths), share.whole(logprobs).split(lengths)
+                read(indices, hidden)
+        states.join(share.whole)
+        whole = share.whole(values) + self.head.of_calls(states)
+        return whole.split(lengths), share.whole(logprobs).split(lengths) if scores else None, states
 
-    @torch.no_grad()
-    def centre(self, values: Sequence[Tensor], on: float) -> list[Tensor]:
-        """A new critic starts from the mean reward, so that the first update has a baseline."""
-        shift = on - torch.cat(list(values)).mean().item()
-        self.head.bias.add_(shift)
-        return [value + shift for value in values]
+    def aim(
+        self, episodes: Sequence[Episode], states: States, returns: Sequence[Tensor], errors: Sequence[Tensor]
+    ) -> None:
+        """Fit the head, which the first step takes up. The steps' minibatches are indices into these."""
+        # An episode's tokens share one outcome, so it is episodes that count as evidence.
+        self._fitted = self.head.fitted(
+            states, torch.cat(list(errors)), self._rate * len(episodes), self._clip
+        )
+        self._of_calls = self._fitted.of_calls(states).split([len(each) for each in errors])
+        self._episodes, self._returns, self._errors = episodes, returns, errors
 
-    def aim(self, episodes: Sequence[Episode], values: Sequence[Tensor], returns: Sequence[Tensor]) -> None:
-        """Say what the coming steps learn. Their minibatches are indices into these."""
-        self._episodes, self._values, self._returns, self._loss = episodes, values, returns, 0.0
-        self.optimizer.zero_grad()
-
-    def read(self, minibatch: Sequence[int], scored: Scored) -> None:
-        """Without a body, the head learns from the policy's own passes."""
-        if not self.body:
-            self._backward(minibatch, scored.indices, scored.hidden.detach())
-
-    def step(self, minibatch: Sequence[int], metrics: Metrics, has_read: bool = True) -> None:
+    def step(self, minibatch: Sequence[int], metrics: Metrics) -> None:
         """Adds `value_loss` to the metrics. If anything goes wrong, the weights stay as they were."""
-        with self.body.accumulating() if self.body else nullcontext():
-            if self.body or not has_read:
-                self._make_passes(minibatch)
-            metrics["value_loss"] = loss = distributed.total(torch.tensor(self._loss)).item()
-            if not math.isfinite(loss):
-                raise HarnessGymError(
-                    f"The value loss is {loss}, not finite, so the step was not taken. Check the size of the "
-                    "rewards, or lower critic_learning_rate."
+        errors, returns, of_calls = (
+            torch.cat([each[i] for i in minibatch]) for each in (self._errors, self._returns, self._of_calls)
+        )
+        if self.body:
+            with self.body.accumulating():
+                metrics["value_loss"] = _finite(
+                    self._backward(minibatch, returns - errors, returns, of_calls)
                 )
-            if self.body:
                 self.body.finish_gradient()
                 self.body.step()
-        for weight in self.head.parameters():
-            weight.grad = distributed.total(torch.zeros_like(weight) if weight.grad is None else weight.grad)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self._loss = 0.0
+        else:
+            metrics["value_loss"] = _finite(0.5 * errors.square().mean())
+        self.head = self._fitted
 
     def warm_up(self, minibatches: Sequence[Sequence[int]]) -> Metrics:
         steps: list[Metrics] = [{} for _ in minibatches]
         with progress("PPO critic", len(minibatches)) as advance:
             for minibatch, metrics in zip(minibatches, steps, strict=True):
-                self.step(minibatch, metrics, has_read=False)
+                self.step(minibatch, metrics)
                 advance(1)
         return averaged(steps)
 
     def state(self) -> dict[str, Any]:
         return {
             "kind": self._kind(),
-            "head": self.head.state_dict(),
-            "head_optimizer": self.optimizer.state_dict()["state"],
+            "head": self.head._asdict(),
             "body": self.body.state() if self.body else None,
         }
 
@@ -237,36 +217,49 @@ class Critic:
                 f"The stored critic is {plain(kind)}, but this one is {self._kind()}. "
                 "Set critic and load the policy as that run did, or start a new critic in another out."
             )
-        self.head.load_state_dict(state["head"])
-        moments = {
-            i: {key: x.clone() for key, x in kept.items()} for i, kept in state["head_optimizer"].items()
-        }
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        head = state["head"]
+        if (
+            weight := head.get("weight")
+        ) is not None:  # Version 2 had a token's part alone, on another scale.
+            head = {
+                "token": weight / len(weight) ** 0.5,
+                "call": torch.zeros_like(weight),
+                "bias": head["bias"],
+            }
+        self.head = ValueHead(
+            **{name: part.to(self._source.device, copy=True) for name, part in head.items()}
+        )
         if self.body:
             self.body.restore(state["body"])
 
-    def _make_passes(self, minibatch: Sequence[int]) -> None:
+    def _backward(self, minibatch: Sequence[int], old: Tensor, returns: Tensor, of_calls: Tensor) -> Tensor:
+        """The body learns what the head has left, through each token's own part. Returns the loss."""
         sampled = self._policy.sampled_tokens([self._episodes[i] for i in minibatch])
         share = self._source.share([tokens for each in sampled for tokens in each.values()])
-        with torch.set_grad_enabled(self.body is not None):  # None may reach the policy.
-            for indices, hidden in self._source.hidden(share.trees):
-                self._backward(minibatch, indices, hidden)
-
-    @torch.enable_grad()
-    def _backward(self, minibatch: Sequence[int], indices: Tensor, hidden: Tensor) -> None:
-        old, returns = (torch.cat([each[i] for i in minibatch]) for each in (self._values, self._returns))
-        errors = value_loss(self.head(hidden).cpu(), old[indices], returns[indices], self._clip)
-        (loss := errors.sum() / len(returns)).backward()
-        self._loss += loss.item()
+        total = torch.zeros(())
+        for at, hidden in self._source.hidden(share.trees):
+            values = self._fitted.of_tokens(hidden) + of_calls[at]
+            (loss := value_loss(values, old[at], returns[at], self._clip).sum() / len(returns)).backward()
+            total += loss.detach()
+        return distributed.total(total)
 
     def _kind(self) -> str:
         if self.body is None:
-            return f"a head of width {len(self.head.weight)}"
+            return f"a head of width {len(self.head.token)}"
         model, count = self.body.model, sum(weight.numel() for weight in self.body.weights.values())
         if model.adapter is None:
             return f"a {model.network.config.model_type} model of {count} weights"
         frozen = " with freeze_prompt" if model.invocation else ""
         return f"an adapter of {count} weights on {model.network.name_or_path}{frozen}"
+
+
+def _finite(value_loss: Tensor) -> float:
+    if not math.isfinite(loss := value_loss.item()):
+        raise HarnessGymError(
+            f"The value loss is {loss}, not finite, so the step was not taken. Check the size of the "
+            "rewards, or lower critic_learning_rate."
+        )
+    return loss
 
 
 def _body(learner: Learner, settings: PPOSettings, seed: int) -> TrainableModel:

@@ -250,7 +250,7 @@ class PPOSettings(OnPolicySettings):
         advantages: "gae", or the import path of a function.
         critic: "head", "adapter", "model", or the name or folder of a model.
         critic_from: Another run's folder, whose critic this one starts from.
-        critic_learning_rate: The critic's rate. The default depends on the kind of critic.
+        critic_learning_rate: The critic's rate. Its meaning and default depend on the kind of critic.
         critic_warmup: On this many batches at the start, only the critic is trained.
         value_clip: The critic gains nothing by moving a value further than this in one batch.
         gamma: The discount from one main model call to the next.

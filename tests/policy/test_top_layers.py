@@ -107,13 +107,14 @@ def test_a_critic_has_the_values_and_gradient_of_plain_passes(base, tmp_path, cr
     sample_together(policy)
 
     [(indices, hidden)] = ours.body.hidden(ours.body.trees(calls))
-    values = ours.head(hidden)
+    head = torch.randn(hidden.shape[1], generator=torch.Generator().manual_seed(0)) / hidden.shape[1]
+    values = hidden @ head
     values.square().sum().backward()
     states = []
     for call in calls:
         ids = torch.tensor(np.concatenate([call.prompt, call.sampled[:-1]])).long()
         states.append(reference.model(ids[None]).last_hidden_state[0, len(call.prompt) - 1 :])
-    expected = ours.head(torch.cat(states))
+    expected = torch.cat(states) @ head
     expected.square().sum().backward()
     torch.testing.assert_close(values, expected[indices], atol=1e-4, rtol=0)
     for name, weight in reference.model.named_parameters("model"):

@@ -17,7 +17,7 @@ from tests import support
 from tests.policy import tiny
 from tests.test_stored import STORED
 from tests.train import ranked_shards
-from tests.train.ranked_updates import joined, own_losses, updates
+from tests.train.ranked_updates import joined, own_losses, tokens_of_a_step, updates
 
 STORED_CHECKPOINTS = "learner-checkpoint-2.pt", "learner-checkpoint-3"
 CASES = {
@@ -54,15 +54,15 @@ def make_calls(policy):
 
 def step(learner, calls):
     """Returns the tokens that were this process's."""
-    advantages, mine = np.cos(np.concatenate([call.sampled for call in calls])), []
+    advantages = np.cos(np.concatenate([call.sampled for call in calls]))
 
     @hg.train.per_token
     def loss(inputs):
         return (inputs.logprobs * inputs.advantages + 0.1 * inputs.entropy).mean()
 
-    options = {"advantages": [advantages], "on_pass": lambda _, scored: mine.extend(scored.indices.tolist())}
-    next(learner.steps([tiny.episode(*calls)], loss, None, entropy=True, **options))
-    return mine
+    return tokens_of_a_step(
+        learner, [tiny.episode(*calls)], loss, entropy=True, advantages=[advantages]
+    ).tolist()
 
 
 def update(folder, case, way):

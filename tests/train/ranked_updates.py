@@ -1,6 +1,7 @@
 """Whole updates of PPO and GRPO, which must come out the same in one process and in several."""
 
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -27,8 +28,15 @@ def joined(state):
     return distributed.whole(state).clone() if isinstance(state, torch.Tensor) else state
 
 
+def tokens_of_a_step(learner, *arguments, **options):
+    """Those that were this process's."""
+    with patch.object(learner.trainable, "score", wraps=learner.trainable.score) as score:
+        learner.step(*arguments, **options)
+    return torch.cat([torch.tensor(tree.targets) for tree in score.call_args.args[1]])
+
+
 def updates(base, fsdp):
-    """For each algorithm, the metrics of two batches and the optimisers' running means of the gradient."""
+    """For each algorithm, the metrics of two batches, the optimisers' mean gradients, and any head."""
     results, pool = {}, SimpleNamespace(unwrapped=SimpleNamespace(tasks=[TASK]))
     episodes = play(tiny.load(base, max_tokens=3), [1, 0, 0.2], "aaa", ["main", "main"])
     for name, (algorithm, settings) in ALGORITHMS.items():
@@ -43,11 +51,9 @@ def updates(base, fsdp):
             if state
         ]
         if distributed.is_main():
-            kept = [
-                optimizer.values() for optimizer in [*optimizers, critic.get("head_optimizer")] if optimizer
-            ]
-            means = [torch.cat([each["exp_avg"].flatten() for each in moments]) for moments in kept]
-            results[name] = history, means
+            means = [torch.cat([each["exp_avg"].flatten() for each in kept.values()]) for kept in optimizers]
+            head = [torch.hstack(list(critic["head"].values()))] if critic else []
+            results[name] = history, means + head
     return results
 
 
@@ -58,16 +64,8 @@ def own_losses(base, fsdp):
     cases = {name: (episodes, loss, columns) for name, (loss, _) in formulas.CASES.items()}
     for name, (given, loss, options) in (cases | {"apart": (apart, formulas.of_whole_episodes, {})}).items():
         learner = hg.train.Learner(formulas.moved_on(base), fsdp=fsdp, token_budget=100, max_grad_norm=1e9)
-        mine = []
-        next(
-            learner.steps(
-                given, loss, None, on_pass=lambda _, s, mine=mine: mine.append(s.indices), **options
-            )
-        )
-        tokens, moments = (
-            distributed.gather([torch.cat(mine)]),
-            joined(learner.trainable.state()["optimizer"]),
-        )
+        tokens = distributed.gather([tokens_of_a_step(learner, given, loss, **options)])
+        moments = joined(learner.trainable.state()["optimizer"])
         if distributed.is_main():
             results[name] = tokens, {name: 10 * each["exp_avg"] for name, each in moments.items()}
     return results

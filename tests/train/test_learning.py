@@ -62,7 +62,7 @@ def chance(policy):
 @pytest.mark.parametrize(
     ("lora", "stale", "settings"),
     [
-        (8, False, {"critic": "head", "gae_lambda": 0, "critic_learning_rate": 0.3}),
+        (8, False, {"critic": "head", "gae_lambda": 0}),
         (8, False, {"critic": "adapter", "gae_lambda": 0, "critic_learning_rate": 3e-3}),
         (None, False, {"critic": "model", "gae_lambda": 0, "critic_learning_rate": 3e-3}),
         (8, False, {"critic": "base", "gae_lambda": 0, "critic_learning_rate": 3e-3}),

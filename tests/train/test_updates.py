@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import normalize
 
 import harness_gym as hg
 from harness_gym.episodes.episode import Call, Origin
@@ -119,14 +120,14 @@ def test_every_step_on_stale_episodes_has_the_gradient_of_the_formula(base, env,
         behaviour, proximal = plain_pass(first, episodes)[0], plain_pass(plain, episodes)[0]
         advantages = per_token(episodes, [1, -1, -1, 1])
         if is_ppo:
-            returns, heads = per_token(episodes, [1, 0, 0, 0.5]), [deepcopy(trainer._critic.head)]
-            trainer._critic.optimizer.register_step_post_hook(
-                lambda *_: heads.append(deepcopy(trainer._critic.head))
-            )
+            returns = per_token(episodes, [1, 0, 0, 0.5])
             if algorithm == "adapter":
                 save_model(trainer._critic.body.model, tmp_path / "critic")
                 first.load_adapter(tmp_path / "critic", "default", is_trainable=True)
-            old = heads[0](plain_pass(first if algorithm == "adapter" else plain, episodes)[2])
+            states = normalize(plain_pass(first if algorithm == "adapter" else plain, episodes)[2])
+            calls = states.split([call.token_count for episode in episodes for call in episode.calls])
+            firsts, head = torch.cat([each[:1].expand_as(each) for each in calls]), trainer._critic.head
+            old = states @ head.token + firsts @ head.call + head.bias
             advantages = (returns - old - (returns - old).mean()) / (returns - old).std(correction=0)
     importance = (proximal - behaviour).exp()
     assert importance.min() < 0.9 < 1.2 < importance.max()
@@ -139,7 +140,8 @@ def test_every_step_on_stale_episodes_has_the_gradient_of_the_formula(base, env,
         return (importance.clamp(max=1.2) * (0.3 * kl - gain) - 0.1 * entropy).mean()
 
     def critic_loss():
-        values = heads.pop(0)(plain_pass(first, episodes)[2])
+        fitted = trainer._critic.head
+        values = normalize(plain_pass(first, episodes)[2]) @ fitted.token + firsts @ fitted.call + fitted.bias
         clipped = old + (values - old).clamp(-0.02, 0.02)
         return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2).mean()
 
@@ -159,6 +161,7 @@ def test_every_step_on_stale_episodes_has_the_gradient_of_the_formula(base, env,
         ("GRPO", {"minibatch_size": 2}, True, 3),
         ("GRPO", {"kl_coef": 0.1}, False, 2),
         ("PPO", {"minibatch_size": 2}, True, 3),
+        ("PPO", {"critic_warmup": 1}, False, 1),
         ("PPO", {"critic": "adapter"}, True, 3),
         ("PPO", {"critic": "adapter", "critic_warmup": 1}, False, 2),
     ],
