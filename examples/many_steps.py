@@ -32,9 +32,10 @@ CODEX = {
 MODEL = {"max_tokens": 56, "dtype": "bfloat16", "temperature": 0.7}
 GRPO = {"batch_size": 32, "group_size": 4, "minibatch_size": 8, "learning_rate": 3e-4}
 PPO = {"batch_size": 16, "minibatch_size": 8, "learning_rate": 2e-4, "validate_every": 3}
-PPO |= {"critic": "adapter", "critic_warmup": 1}
+PPO |= {"critic": "head", "critic_warmup": 1}
 RSI = {"rsr": {"tasks": 48, "replays": 8, "planted": 0, "learning_rate": 2e-4, "minibatch_size": 1}}
-RSI |= {"rpr": PPO | {"episodes": 96, "warmup_episodes": 16}}
+RSI |= {"rpr": PPO | {"episodes": 48, "warmup_episodes": 16}}
+CYCLES = 2
 TOKENS = {"half": 20_000, "whole": 40_000}
 SEEDS = 0, 1, 2
 RUNS = {f"grpo-{seed}": ["half", "whole"] for seed in SEEDS} | {"flaky-grpo-0": ["whole"]}
@@ -132,7 +133,7 @@ def history_of(out: Path, run: str) -> list[dict]:
 
 
 def seconds(history: list[dict]) -> float:
-    return sum(each["play_seconds"] + each["update_seconds"] for each in history)
+    return sum(each.get("rsr_seconds", 0) + each["play_seconds"] + each["update_seconds"] for each in history)
 
 
 def cost(out: Path, run: str, budget: str) -> tuple[float, float]:
@@ -198,12 +199,19 @@ def teach_runbooks(out: Path, react: hg.Pool) -> None:
         policy.save(out / "guided/model")
 
 
-def rsi_cost(out: Path) -> tuple[list[dict], float]:
-    """Its batches of PPO, and the seconds before them. An episode of RSR is charged as one of theirs."""
+def rsi_history(out: Path) -> list[dict]:
+    """Its batches of PPO. A cycle's first has the seconds of the RSR before it, at these batches' rates."""
     stages = out / "rsi/seed-0"
-    history = history_of(stages, "rpr-1/warmup") + history_of(stages, "rpr-1/ppo")
-    played = json.loads((stages / "rsr-1/funnel.json").read_text())["funnel"]["episodes"]
-    return history, played * np.mean([each["play_seconds"] for each in history]) / PPO["batch_size"]
+    cycles = [history_of(stages, f"rpr-{number + 1}/ppo") for number in range(CYCLES)]
+    cycles[0][:0] = history_of(stages, "rpr-1/warmup")
+    history = [each for cycle in cycles for each in cycle]
+    rates = (
+        np.mean([[each["play_seconds"], each["update_seconds"]] for each in history], 0) / PPO["batch_size"]
+    )
+    for number, cycle in enumerate(cycles, 1):
+        funnel = json.loads((stages / f"rsr-{number}/funnel.json").read_text())["funnel"]
+        cycle[0]["rsr_seconds"] = rates @ [funnel["episodes"], funnel["counts"]["kept"]]
+    return history
 
 
 def improve(out: Path) -> None:
@@ -226,10 +234,9 @@ def improve(out: Path) -> None:
             planner=lambda prompt: runbook(prompt["messages"][1]["content"].rpartition("Task:")[2]),
             auditor=lambda _: "VERDICT: PASS",
             **RSI,
-        ).learn(cycles=1)
+        ).learn(CYCLES)
 
-        refined, rewriting = rsi_cost(out)
-        budget = rewriting + seconds(refined)
+        budget = seconds(refined := rsi_history(out))
         ppo = hg.train.PPO(policy := load(), react, out=out / "ppo", validation=validation, **PPO)
         history = ppo.learn(3 * PPO["batch_size"])
         while seconds(history) < budget:
@@ -251,11 +258,11 @@ def draw(out: Path) -> None:
         before, success = [0, *sampled_tokens(history)[:-1] / 1000], [each["success"] for each in history]
         axes = flaky if "flaky" in run else plain
         axes.plot(before, success, ".-", color="C0", label="GRPO" * run.endswith("0"))
-    for name, colour, (history, start) in (
-        ("PPO after RSR", "C2", rsi_cost(out)),
-        ("PPO alone", "C3", (history_of(out, "ppo"), 0)),
+    for name, colour, history in (
+        ("RSI's PPO", "C2", rsi_history(out)),
+        ("PPO alone", "C3", history_of(out, "ppo")),
     ):
-        before = [(start + seconds(history[:count])) / 60 for count in range(len(history))]
+        before = [(seconds(history[:i]) + each.get("rsr_seconds", 0)) / 60 for i, each in enumerate(history)]
         new.plot(before, [each["success"] for each in history], ".-", color=colour, label=name)
     plain.set(title="In Codex", xlabel="Thousands of tokens", ylabel="Success of whole episodes", ylim=(0, 1))
     flaky.set(title="With failing tools", xlabel="Thousands of tokens")
