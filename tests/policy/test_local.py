@@ -1,8 +1,10 @@
 import json
+import platform
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from harness_gym.policy.model.families import types_with
 from harness_gym.policy.sampling.decoder import Request
 from tests.policy import tiny
 from tests.policy.tiny import DEVICES, KINDS, ask
+from tests.support import python
 
 # They share a system prompt or not, extend one another, repeat, and rewrite their history.
 OBSERVATIONS = [
@@ -273,3 +276,25 @@ def test_bad_folders(llama, tmp_path):
     policy.save(tmp_path / "saved")
     with pytest.raises(UsageError, match="adapter of its own"):
         hg.load_policy(tmp_path / "saved", lora=8)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc keeps freed memory like this.")
+def test_memory_that_an_earlier_thread_has_freed_is_given_back(tmp_path):
+    script = """
+        import sys, psutil, torch
+        from concurrent.futures import ThreadPoolExecutor
+        from tests.policy import tiny
+
+        policy, resident = tiny.load(sys.argv[1], max_tokens=1), lambda: psutil.Process().memory_info().rss
+        policy(tiny.ask("Hi."))
+        before = resident()
+        with ThreadPoolExecutor() as thread:
+            kept = thread.submit(lambda: [torch.ones(1 << 14) for _ in range(12_000)][::100]).result()
+        held = resident()
+        policy(tiny.ask("Hi."))
+        print(held - before, resident() - before)
+        """
+    said, errors = python(script, tiny.make_model(tmp_path), cwd=Path(__file__).parents[2]).communicate()
+    assert said, errors
+    held, left = map(int, said.split())
+    assert left < 100e6 and held > 600e6

@@ -1,5 +1,6 @@
 """Whether something fits. On a CPU this must be known beforehand: the kernel kills without a word."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -19,6 +20,23 @@ _LIMITS = (
         "total_inactive_file",
     ),
 )
+
+_MAY_GROW_BYTES = 512 << 20
+_least_resident = 0
+
+
+def give_back() -> None:
+    """Return freed memory to the system, if this process has grown enough since the last time.
+
+    glibc keeps freed tensors in the arena of the thread that made them, where other threads cannot use them.
+    With a new thread for each spell of sampling, a run would come to hold a whole cache in every arena.
+    """
+    global _least_resident
+    process = psutil.Process()
+    _least_resident = min(_least_resident, resident := process.memory_info().rss)
+    if resident > _least_resident + _MAY_GROW_BYTES and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+        _least_resident = process.memory_info().rss
 
 
 def free_bytes(device: torch.device) -> int:

@@ -11,6 +11,7 @@ import torch
 
 from harness_gym.errors import HarnessGymError, UsageError
 from harness_gym.messages import Tokens
+from harness_gym.policy.model import memory
 from harness_gym.policy.model.model import Model
 from harness_gym.policy.sampling.batch_decoder import BatchDecoder
 from harness_gym.policy.sampling.decoder import Decoder, Request
@@ -72,6 +73,7 @@ class Sampler:
     def _work(self) -> None:
         while True:
             with self._model_lock, torch.no_grad():
+                memory.give_back()
                 self._serve()
             with self._queue_lock:
                 if self._exiting or not self._waiting:
