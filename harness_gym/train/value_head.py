@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-_LEAST_VARIANCE = 1e-3  # Of states that are all equal, only rounding is left.
+_LEAST_VARIANCE = 0.05  # Weights that told states apart by a hair would give wild values to any others.
 
 
 class States:

@@ -62,6 +62,15 @@ def test_what_only_a_calls_first_state_shows_is_known_at_all_its_tokens_in_the_n
     assert (returns - values(head, hidden, states)).var() < 0.05 * returns.var()
 
 
+def test_states_that_hardly_differ_do_not_make_the_values_of_others_wild():
+    hidden, states = torch.ones(4, WIDTH), States([1] * 4, WIDTH, torch.device("cpu"))
+    hidden[::2, 0] += 0.04
+    states.add(torch.arange(4), hidden)
+    head = new_head().fitted(states, torch.tensor([1.0, 0, 1, 0]), 2 * 4, None)
+    others, states, _ = batch(0, [3] * 20)
+    assert (values(head, others, states) - 0.5).abs().max() < 1
+
+
 def test_a_clip_limits_what_is_made_up_for():
     hidden, states, _ = batch(0, [3, 4, 5])
     head = new_head().fitted(states, torch.full([12], 9.0), 1000, 0.25)
