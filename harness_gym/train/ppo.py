@@ -172,9 +172,8 @@ class Critic:
     ) -> None:
         """Fit the head, which the first step takes up. The steps' minibatches are indices into these."""
         # An episode's tokens share one outcome, so it is episodes that count as evidence.
-        self._fitted = self.head.fitted(
-            states, torch.cat(list(errors)), self._rate * len(episodes), self._clip
-        )
+        weight = self._rate * len(episodes)
+        self._fitted = self.head.fitted(states, torch.cat(list(errors)), weight, self._clip)
         self._of_calls = self._fitted.of_calls(states).split([len(each) for each in errors])
         self._episodes, self._returns, self._errors = episodes, returns, errors
 
@@ -185,9 +184,8 @@ class Critic:
         )
         if self.body:
             with self.body.accumulating():
-                metrics["value_loss"] = _finite(
-                    self._backward(minibatch, returns - errors, returns, of_calls)
-                )
+                loss = self._backward(minibatch, returns - errors, returns, of_calls)
+                metrics["value_loss"] = _finite(loss)
                 self.body.finish_gradient()
                 self.body.step()
         else:
@@ -217,18 +215,11 @@ class Critic:
                 f"The stored critic is {plain(kind)}, but this one is {self._kind()}. "
                 "Set critic and load the policy as that run did, or start a new critic in another out."
             )
-        head = state["head"]
-        if (
-            weight := head.get("weight")
-        ) is not None:  # Version 2 had a token's part alone, on another scale.
-            head = {
-                "token": weight / len(weight) ** 0.5,
-                "call": torch.zeros_like(weight),
-                "bias": head["bias"],
-            }
-        self.head = ValueHead(
-            **{name: part.to(self._source.device, copy=True) for name, part in head.items()}
-        )
+        head = {name: part.to(self._source.device, copy=True) for name, part in state["head"].items()}
+        if "weight" in head:  # Version 2 had a token's part alone, on another scale.
+            weight = head.pop("weight")
+            head |= {"token": weight / len(weight) ** 0.5, "call": torch.zeros_like(weight)}
+        self.head = ValueHead(**head)
         if self.body:
             self.body.restore(state["body"])
 
