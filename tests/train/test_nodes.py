@@ -22,7 +22,7 @@ ppo = {episodes = 8, batch_size = 4, critic = "model", kl_coef = 0.1, learning_r
 """
 TASKS = """
 import harness_gym as hg
-TASKS = [hg.Task(id=word, instruction=word, verify=lambda end: True) for word in "ab"]
+TASKS = [hg.Task(id=word, instruction=word, verify=lambda end, word=word: word == "a") for word in "ab"]
 """
 
 
@@ -39,7 +39,7 @@ def test_two_nodes_train_a_model_in_shards_and_one_process_goes_on(tmp_path, mon
         (table, log), (silence, _) = run_on_nodes("-m", "harness_gym", "train", "run.toml", sampler)
         assert "after PPO" in table and "PPO 8/8" in log and not silence
 
-        # Only a model in shards is written by layer. All tasks tie, so the latest is the best.
+        # Only a model in shards is written by layer. All models tie, so the latest is the best.
         assert len(list(Path("run/model").glob("*.safetensors"))) == 3
         trained = weights_of("run/model")
         assert not identical(trained, start)
