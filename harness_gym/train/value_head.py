@@ -1,7 +1,7 @@
 """The linear head of PPO's critic, which is fitted by least squares.
 
-Hidden states differ in few directions, and hardly along the ones that tell a return. Gradient steps would
-take thousands of batches to find those.
+Hidden states differ in few directions, and hardly along the ones that tell a return. A few gradient steps
+for each batch do not find those.
 """
 
 from collections.abc import Callable, Sequence
