@@ -45,6 +45,12 @@ def test_installs_at_once_happen_once(cache):
     assert not any("Traceback" in text for text in said)
 
 
+def test_an_install_does_not_depend_on_how_python_shuts_down(cache, monkeypatch):
+    (cache / "sitecustomize.py").write_text("import atexit, os; atexit.register(os.abort)")
+    monkeypatch.setenv("PYTHONPATH", str(cache))
+    assert version_of(BUBBLEWRAP.ensure()) == f"bubblewrap {BUBBLEWRAP.version}"
+
+
 def test_a_failed_install_names_the_cause_and_the_way_out(cache):
     with pytest.raises(SetupError, match=r"(?s)Could not install bubblewrap 0.0.0.*HARNESS_GYM_BUBBLEWRAP"):
         Runtime("bubblewrap", "0.0.0", "bin/bwrap").ensure()

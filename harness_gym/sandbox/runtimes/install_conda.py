@@ -64,4 +64,7 @@ if __name__ == "__main__":
     try:
         asyncio.run(install(*json.loads(sys.argv[1])))
     except Exception as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
+    # Not sys.exit: a thread of rattler's may still be in Python, and crashes if Python shuts down under it.
+    os._exit(0)
