@@ -19,18 +19,34 @@ _JSON = json.JSONDecoder()
 
 
 def hermes(text: str, tools: Sequence[Tool]) -> Read:
+    calls = _json_calls(re.findall(r"<tool_call>(.*?)(?:</tool_call>|\Z)", text, re.DOTALL))
+    words = text.partition("<tool_call>")[0] if calls else text
+    return words, [(name, _spelled(arguments)) for name, arguments in calls]
+
+
+def granite4(text: str, tools: Sequence[Tool]) -> Read:
+    """As `hermes`, but arguments may be a string of JSON, a call must be closed, and all words are kept."""
+    parts = re.split(r"(</?tool_call>)", text)
+    calls = _json_calls(parts[2::4])
+    is_paired = parts[1::2] == ["<tool_call>", "</tool_call>"] * len(calls)
+    if not is_paired or any(arguments is None for _, arguments in calls):
+        return text, []
+    return "".join(parts[::4]), [(name, a if isinstance(a, str) else _spelled(a)) for name, a in calls]
+
+
+def _json_calls(bodies: Sequence[str]) -> list[tuple[str, Any]]:
     """If one call is malformed, none counts."""
     calls = []
-    for body in re.findall(r"<tool_call>(.*?)(?:</tool_call>|\Z)", text, re.DOTALL):
+    for body in bodies:
         try:
             match json.loads(body):
                 case {"name": str(name), "arguments": arguments}:
-                    calls.append((name, _spelled(arguments)))
+                    calls.append((name, arguments))
                 case _:
-                    return text, []
+                    return []
         except ValueError:
-            return text, []
-    return text.partition("<tool_call>")[0], calls
+            return []
+    return calls
 
 
 def _walk(

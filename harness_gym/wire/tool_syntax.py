@@ -38,6 +38,7 @@ class Syntax:
         example: A call in this syntax, for a template that shows calls but does not list the tools.
         writer: Jinja that writes a turn's `calls`, for a template that lists the tools but shows no calls.
         hides_calls: Whether calls are taken out of the text when a request forbids them.
+        sign: A text that only this family's templates have, if they write calls as another family's do.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Syntax:
     example: str | None = None
     writer: str | None = None
     hides_calls: bool = False
+    sign: str = ""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"[\w.-]+", self.name) and callable(self.read)):
@@ -106,6 +108,9 @@ _WRITE_LFM2 = (
     "){{ '' if loop.last else ', ' }}{% endfor %}]<|tool_call_end|>"
 )
 _OURS = [
+    Syntax(
+        "granite4", readers.granite4, opens=["<tool_call>"], vllm_parser="granite4", sign="<|end_of_role|>"
+    ),
     Syntax("hermes", readers.hermes, opens=["<tool_call>"], vllm_parser="hermes", writer=_WRITE_HERMES),
     Syntax(
         "qwen_xml",

@@ -20,6 +20,7 @@ CASES = {name: (name, {}) for name in templates.FAMILIES} | {
     "gemma4 with thinking": ("gemma4_v5", {"enable_thinking": True}),
     "deepseek_v31 with thinking": ("deepseekv3_v5", {"thinking": True}),
     "deepseek_v4": ("deepseekv4_1_flash", {}),
+    "granite4": (templates.GRANITE, {}),
 }
 # Forms that models write and templates do not.
 OTHER_FORMS = {
@@ -34,6 +35,10 @@ OTHER_FORMS = {
     "olmo": lambda text: (
         [re.sub(pattern, "", text) for pattern in (r"mail\.|rom", r"</?function_calls>|mail\.")] * 2
     ),
+    "granite4": lambda text: [
+        re.sub(r'(?<="arguments": ).*(?=}\n)', lambda found: json.dumps(found[0]), text),
+        f"{text} So.",
+    ],
     "mistral": lambda text: [text.replace("[ARGS]", "")],
 }
 

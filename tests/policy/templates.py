@@ -6,11 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import harness_gym as hg
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+GRANITE = "ibm-granite/granite-4.0-350m"  # TRL has no template for it.
 
 # A template, and its syntax.
 FAMILIES = {
@@ -66,4 +67,5 @@ def tokenizer(name):
 
 @cache
 def chat(name, **variables):
-    return hg.ChatFormat(tokenizer(name), chat_template_kwargs=variables)
+    own = AutoTokenizer.from_pretrained(name) if name == GRANITE else tokenizer(name)
+    return hg.ChatFormat(own, chat_template_kwargs=variables)

@@ -15,7 +15,7 @@ from harness_gym.errors import UsageError
 from harness_gym.messages import tool_call
 from harness_gym.wire.tool_syntax import stream_reply
 from tests.policy import conversations, replies
-from tests.policy.templates import FAMILIES, chat, template, tokenizer
+from tests.policy.templates import FAMILIES, GRANITE, chat, template, tokenizer
 from tests.policy.test_chat_template import plain_ids
 from tests.policy.tiny import TOOLS, ask
 from tests.wire.replies import cut_up
@@ -329,12 +329,20 @@ def test_a_saved_syntax_that_is_not_registered_is_named():
         hg.ChatFormat(saved)
 
 
-@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"])
-def test_a_real_tokenizer_gets_its_own_tokens(name):
+def test_a_granite_run_that_the_release_began_keeps_its_format():
+    format = hg.ChatFormat(AutoTokenizer.from_pretrained(GRANITE))
+    prompt = format.encode(asked := after(turn("", None, CALLS), *RESULTS))
+    assert format.settings == {"syntax": "granite4"}
+    format.fall_back()
+    assert (format.syntax, format.settings, format.encode(asked)) == ("hermes", {}, prompt)
+
+
+@pytest.mark.parametrize(("name", "syntax"), [(GRANITE, "granite4"), ("HuggingFaceTB/SmolLM3-3B", "hermes")])
+def test_a_real_tokenizer_gets_its_own_tokens(name, syntax):
     format = hg.ChatFormat(own := AutoTokenizer.from_pretrained(name))
     asked = after(turn("", None, CALLS), *RESULTS)
     ids = format.encode_reply(asked, turn("Now.", "Hm.", CALLS))
-    assert (format.syntax, format.built_in) == ("hermes", False)
+    assert (format.syntax, format.built_in) == (syntax, False)
     assert ids.count(own.convert_tokens_to_ids("<tool_call>")) == 2
     assert format.decode(asked, ids).message.get("reasoning_content") == (
         "Hm." if "SmolLM3" in name else None

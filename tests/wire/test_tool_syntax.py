@@ -102,6 +102,14 @@ def test_in_hermes_one_malformed_call_spoils_all_and_the_last_need_not_be_closed
     assert calls_of(parse_reply(good + good[:20], "hermes")) == []
 
 
+def test_in_granite4_arguments_may_be_a_string_and_a_call_must_be_closed():
+    plain, quoted = spell_hermes("a", {"x": 1}), spell_hermes("a", '{\n  "x": 1\n}')
+    message = parse_reply(f"One.{plain} Two.{quoted}", "granite4")
+    assert (message["content"], calls_of(message)) == ("One. Two.", [("a", {"x": 1})] * 2)
+    for text in plain.removesuffix("</tool_call>"), plain + "</tool_call>", plain + spell_hermes("a", None):
+        assert parse_reply(text, "granite4") == {"role": "assistant", "content": text}
+
+
 def test_an_escaped_lone_surrogate_stays_escaped():
     message = parse_reply('<tool_call>{"name": "a", "arguments": {"x": "\\ud800"}}</tool_call>', "hermes")
     assert message["tool_calls"][0]["function"]["arguments"].encode() == b'{"x": "\\ud800"}'
@@ -150,7 +158,7 @@ def test_a_package_adds_a_syntax_by_an_entry_point(tmp_path):
     (info / "entry_points.txt").write_text("[harness_gym.syntaxes]\nacme = acme:ACME\n")
     code = f"import sys; sys.path.append({str(tmp_path)!r})\n"
     code += f"from {tool_syntax.__name__} import syntaxes; print(*syntaxes())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("acme hermes")
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("acme granite4 hermes")
 
 
 def test_a_bad_syntax_is_refused():

@@ -86,7 +86,8 @@ class ChatFormat:
     def fall_back(self) -> None:
         """Take the format that earlier versions chose for this model, to go on with a run that one began."""
         if list(self.settings) == ["syntax"]:
-            self._renderer = probes.built_in(self._renderer.changed(tools_as_sent=True))
+            plain = self._renderer.changed(tools_as_sent=True, writes_calls=False)
+            self._renderer = probes.as_of_old(plain) or probes.built_in(plain)
             self.syntax, self.settings = self.spelling.name, {}
 
     @property

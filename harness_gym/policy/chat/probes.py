@@ -117,7 +117,11 @@ def _candidates(plain: Renderer) -> Iterator[Renderer]:
 def _syntax_of(renderer: Renderer) -> Syntax | None:
     """One that reads back a first call, and one that follows a result."""
     named = renderer.template.syntax
-    known = [syntax_named(named)] if named else list(syntaxes().values())
+    known = (
+        [syntax_named(named)]
+        if named
+        else [s for s in syntaxes().values() if s.sign in renderer.template.own]
+    )
     for asked in CHAT[:2], CHAT:
         known = [syntax for syntax, read in _read_back(renderer, asked, known) if not read["content"]]
     return known[0] if known else None
