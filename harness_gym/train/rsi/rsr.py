@@ -36,7 +36,8 @@ _ADVICE = {
     "start a new run with easier tasks or after some SFT.",
     "audited": "Read the drafts in runbooks/. Raise rsr.rewrites or rsr.max_tokens, or pass a "
     "stronger planner or auditor. For work that is too long, lower rsr.max_characters.",
-    "replayed": "Look at the episodes in replays/. Raise rsr.replays, rsr.samples or rsr.tasks.",
+    "replayed": "Look at the episodes in replays/. Raise rsr.replays, rsr.samples or rsr.tasks. If the model "
+    "cannot follow a runbook, set rsr.replays to 0, and it learns its successes as they were played.",
     "kept": "Look at the episodes in replays/. Raise rsr.replays, rsr.samples or rsr.tasks.",
 }
 
@@ -65,6 +66,22 @@ class RSR:
     def run(self, tasks: Sequence[Task]) -> tuple[list[Episode], Funnel]:
         reasons: Counter[str] = Counter()
         successes, tried = self._discover(tasks, reasons)
+        keep = self._rewritten if self.settings.replays else self._as_played
+        kept, later = keep(successes, reasons)
+        counts = {"tried": tried, "passed": len(successes)} | later.counts
+        funnel = replace(later, episodes=tried + later.episodes, counts=counts, reasons=dict(reasons))
+        if not kept:
+            gate = next(gate for gate, count in counts.items() if not count)
+            raise UsageError(
+                plain(
+                    f"RSR kept nothing: {funnel}. {_ADVICE[gate if self.settings.replays else 'passed']} "
+                    f"Then run it again: all the work so far stays in {self.out}, and the model is unchanged."
+                )
+            )
+        # Episodes of one task came from several runbooks or harnesses, each of which counted from 0.
+        return [replace(episode, sample=i) for i, episode in enumerate(kept)], funnel
+
+    def _rewritten(self, successes: Sequence[Success], reasons: Counter[str]) -> tuple[list[Episode], Funnel]:
         drafts = self._each(self._plan, successes, "Runbooks")
         reasons.update(f"runbook: {draft.fault}" for draft in drafts if draft.fault)
         audited = [(s, draft.text) for s, draft in zip(successes, drafts, strict=True) if not draft.fault]
@@ -75,20 +92,14 @@ class RSR:
         misuses = [secrets.misuse(runbook, episode) for episode, secrets, runbook in passed]
         reasons.update(f"replay: {why}" for why in misuses if why)
         kept = [episode for (episode, _, _), why in zip(passed, misuses, strict=True) if not why]
+        counts = {"audited": len(audited), "replayed": len(passed), "kept": len(kept)}
+        return kept, Funnel(len(replays), counts, {}, *self._test_auditor(audited))
 
-        sizes = tried, len(successes), len(audited), len(passed), len(kept)
-        counts = dict(zip(["tried", *_ADVICE], sizes, strict=True))
-        funnel = Funnel(tried + len(replays), counts, dict(reasons), *self._test_auditor(audited))
-        if not kept:
-            gate = next(gate for gate in _ADVICE if not counts[gate])
-            raise UsageError(
-                plain(
-                    f"RSR kept nothing: {funnel}. {_ADVICE[gate]} Then run it again: all the work so far "
-                    f"stays in {self.out}, and the model is unchanged."
-                )
-            )
-        # Replays of one task came from several runbooks, each of which counted from 0.
-        return [replace(episode, sample=i) for i, episode in enumerate(kept)], funnel
+    def _as_played(self, successes: Sequence[Success], reasons: Counter[str]) -> tuple[list[Episode], Funnel]:
+        failures = [_failure(success.episode) for success in successes]
+        reasons.update(f"discovery: {why}" for why in failures if why)
+        kept = [success.episode for success, why in zip(successes, failures, strict=True) if not why]
+        return kept, Funnel(counts={"kept": len(kept)})
 
     def _discover(self, tasks: Sequence[Task], reasons: Counter[str]) -> tuple[list[Success], int]:
         # A prefix of one order, so that asking for more tasks keeps those that were played.

@@ -21,7 +21,7 @@ class RSRSettings(SFTSettings):
         tasks: How many tasks each cycle draws. By default it takes all.
         samples: Tries at each task, in each harness.
         rewrites: How often the planner may rewrite a runbook after an objection.
-        replays: Tries at a task with each runbook.
+        replays: Tries at a task with each runbook. With 0, successes are learned as they were played.
         planted: The most leaks that are planted in runbooks, to measure the auditor.
         max_tokens: The model's longest reply as planner or auditor.
         max_characters: How much of a success the planner reads. The middle of a longer one is left out.
@@ -31,7 +31,7 @@ class RSRSettings(SFTSettings):
     tasks: Count | None = None
     samples: Count = 1
     rewrites: NoneOrMore = 2
-    replays: Count = 1
+    replays: NoneOrMore = 1
     planted: NoneOrMore = 16
     max_tokens: Count = 2048
     max_characters: Count = MAX_CHARACTERS

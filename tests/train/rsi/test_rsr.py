@@ -84,6 +84,21 @@ def test_a_kept_episode_is_what_the_harness_sends_without_a_runbook(rewrite):
     assert [call.observation for call in kept.calls] == [call.observation for call in alone.calls]
 
 
+def test_without_replays_successes_are_kept_as_they_were_played(make, rewrite):
+    codex, lost, role = make("Codex-v0", tasks=TASK), agent(guided="true"), Script(RUNBOOK, "VERDICT: PASS")
+    with pytest.raises(UsageError, match=r"set rsr\.replays to 0"):
+        rewrite(lost, role, role, target=codex)
+    role.asked.clear()
+    kept, funnel = rewrite(lost, role, role, codex, [rewrite.react, codex], replays=0, planted=4)
+    assert [(e.origin.harness, e.sample) for e in kept] == [("ReAct", 0), ("Codex", 1)]
+    assert (funnel.episodes, funnel.counts, role.asked) == (2, {"tried": 2, "passed": 2, "kept": 2}, [])
+
+
+def test_without_replays_a_success_that_ran_to_a_limit_is_not_kept(make, rewrite):
+    with pytest.raises(UsageError, match=r"1 passed, 0 kept.*did not finish\. Raise rsr\.samples"):
+        rewrite(discover_in=[make(tasks=TASK, max_steps=1)], replays=0)
+
+
 def test_the_auditor_gets_the_task_and_the_runbook_and_nothing_else(rewrite):
     auditor = Script("Too vague.\nVERDICT: FAIL", "**Verdict:** pass.")
     rewrite(auditor=auditor)
