@@ -18,7 +18,6 @@ import numpy as np
 import harness_gym as hg
 from harness_gym.evaluation.statistics import estimate
 from harness_gym.messages import text_of
-from harness_gym.train.rsi import with_runbook
 
 FAMILIES = {"office/latest": 14, "files/chain": 8}
 """With how many solutions of each the start is taught."""
@@ -31,11 +30,11 @@ CODEX = {
 }
 MODEL = {"max_tokens": 56, "dtype": "bfloat16", "temperature": 0.7}
 GRPO = {"batch_size": 32, "group_size": 4, "minibatch_size": 8, "learning_rate": 3e-4}
-PPO = {"batch_size": 16, "minibatch_size": 8, "learning_rate": 2e-4, "validate_every": 3}
+PPO = {"batch_size": 16, "minibatch_size": 8, "learning_rate": 1e-4, "validate_every": 3}
 PPO |= {"critic": "head", "critic_warmup": 1}
-RSI = {"rsr": {"tasks": 48, "replays": 8, "planted": 0, "learning_rate": 2e-4, "minibatch_size": 1}}
-RSI |= {"rpr": PPO | {"episodes": 48, "warmup_episodes": 16}}
-CYCLES = 2
+RSI = {"rsr": {"tasks": 48, "replays": 0, "learning_rate": 2e-4, "minibatch_size": 1}}
+RSI |= {"rpr": PPO | {"episodes": 32, "warmup_episodes": 16}}
+CYCLES, LEAST_CALLS = 2, 6
 TOKENS = {"half": 20_000, "whole": 40_000}
 SEEDS = 0, 1, 2
 RUNS = {f"grpo-{seed}": ["half", "whole"] for seed in SEEDS} | {"flaky-grpo-0": ["whole"]}
@@ -172,31 +171,9 @@ def compare_recovery(out: Path) -> None:
 
 
 def chains(split: str) -> list[hg.Task]:
-    """With one check, or RSI's partial credit would pay for any answer of one word."""
-    chosen = [task for task in tasks(split) if not task.tools]
+    """With one check, or RSI's partial credit would pay for leaving the files alone."""
+    chosen = [task for task in hg.load_tasks(f"files/chain:{split}") if len(task.solution) >= LEAST_CALLS]
     return [replace(t, verify=lambda end, t=t: all(t.verify(end).values())) for t in chosen]
-
-
-def runbook(instruction: str) -> str:
-    """The model is too small to plan, so this stands in for the planner."""
-    first = re.search(r"\w+\.txt", instruction)[0]
-    return (
-        f"1. Start at {first} and follow the pointers.\n"
-        "Check: You reach a password.\nResult: You reply with that one word."
-    )
-
-
-def teach_runbooks(out: Path, react: hg.Pool) -> None:
-    """A runbook derails a model that has never seen one."""
-    if not (out / "guided/model").exists():
-        chosen, lessons = react.tasks[8:12], []
-        for task, solved in zip(chosen, hg.rollout(react, "solution", tasks=chosen), strict=True):
-            prompt = with_runbook(solved.calls[-1].observation, runbook(task.instruction))
-            lessons.append(prompt | {"messages": [*prompt["messages"], solved.calls[-1].reply.message]})
-        (out / "lessons.jsonl").write_text("".join(json.dumps(each) + "\n" for each in lessons))
-        policy = hg.load_policy(out / "sft/model", **MODEL)
-        hg.train.SFT(policy, out / "lessons.jsonl", learning_rate=2e-4, minibatch_size=1).learn(epochs=1)
-        policy.save(out / "guided/model")
 
 
 def rsi_history(out: Path) -> list[dict]:
@@ -215,34 +192,28 @@ def rsi_history(out: Path) -> list[dict]:
 
 
 def improve(out: Path) -> None:
-    """RSI from Codex to ReAct, and then PPO alone for as long."""
+    """RSI from ReAct to ZeroClaw, and then PPO alone for as long. The model has had no lesson from us."""
     make = partial(gym.make_vec, num_envs=32, tasks=chains("train"), max_steps=MAX_STEPS)
-    validation, test = chains("validation")[:32:2], chains("test")
-    with (
-        closing(make("ReAct-v0")) as react,
-        closing(make("Codex-v0", config=CODEX, env_wrappers=[OwnTools])) as source,
-    ):
-        teach_runbooks(out, react)
-        load = partial(hg.load_policy, out / "guided/model", **MODEL)
+    validation, test = chains("validation")[:16], chains("test")
+    load = partial(hg.load_policy, "ibm-granite/granite-4.0-350m", lora=16, freeze_prompt=True, **MODEL)
+    with closing(make("ZeroClaw-v0")) as target, closing(make("ReAct-v0")) as source:
         *_, rpr = hg.train.RSI(
             load(),
-            react,
+            target,
             out=out / "rsi",
             validation=validation,
             test=test,
-            discover_in=[source],
-            planner=lambda prompt: runbook(prompt["messages"][1]["content"].rpartition("Task:")[2]),
-            auditor=lambda _: "VERDICT: PASS",
+            discover_in=[source, target],
             **RSI,
         ).learn(CYCLES)
 
         budget = seconds(refined := rsi_history(out))
-        ppo = hg.train.PPO(policy := load(), react, out=out / "ppo", validation=validation, **PPO)
+        ppo = hg.train.PPO(policy := load(), target, out=out / "ppo", validation=validation, **PPO)
         history = ppo.learn(3 * PPO["batch_size"])
         while seconds(history) < budget:
             history = ppo.learn(PPO["batch_size"] * 3 * (len(history) // 3 + 1))
         ppo.load_best()
-        alone = hg.rollout(react, policy.greedy(), tasks=test, out=out / "test/ppo")
+        alone = hg.rollout(target, policy.greedy(), tasks=test, out=out / "test/ppo")
     lead = np.array([rpr.solved[episode.task_id] - episode.verdict.success for episode in alone], float)
     print(f"RSI, {budget / 60:.0f} min, less PPO alone, {seconds(history) / 60:.0f} min: {points(lead)}")
     for name, batches in ("RSI", refined), ("PPO alone", history):
