@@ -88,7 +88,15 @@ def pairs(groups: Sequence[Group]) -> Iterator[tuple[Group, Group]]:
         same_harness = [other for other in earlier if other.harness == group.harness]
         other_homes = [other for other in earlier if _differ_in_home(other, group)]
         for others in same_harness, other_homes:
-            yield from ((baseline, group) for baseline in dict.fromkeys(others[:1] + others[-1:]))
+            for other in dict.fromkeys(others[:1] + others[-1:]):
+                yield (group, other) if _is_later_version(other, group) else (other, group)
+
+
+def _is_later_version(a: Group, b: Group) -> bool:
+    """The names of folders need not follow the order of training. An evaluation has the user's order."""
+    first, second = a.origin.policy_version, b.origin.policy_version
+    is_one_policy = a.origin.policy == b.origin.policy and not (a.cell or b.cell)
+    return is_one_policy and isinstance(first, int) and isinstance(second, int) and first > second
 
 
 def _share_tasks(a: Group, b: Group) -> bool:

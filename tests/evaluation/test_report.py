@@ -68,6 +68,13 @@ def test_unequal_settings_are_named():
     assert "max_steps" not in str(hg.Report([played("p", 5), played("q", 5)]))
 
 
+def test_an_earlier_version_is_the_baseline_whatever_its_folder_is_called(tmp_path):
+    save_episode(episode(version=3, score=1.0), tmp_path / "after")
+    save_episode(episode(version=0, score=0.0), tmp_path / "before")
+    [row] = hg.Report(tmp_path).differences.rows
+    assert (row["suite"], row["score"]) == ("after", 1)
+
+
 def test_a_training_runs_stages_are_compared_in_order(tmp_path):
     for version in 0, 8, 16:
         save_episode(episode(version=version), tmp_path / "scores" / str(version))
