@@ -72,10 +72,14 @@ class RSR:
         funnel = replace(later, episodes=tried + later.episodes, counts=counts, reasons=dict(reasons))
         if not kept:
             gate = next(gate for gate, count in counts.items() if not count)
+            advice = _ADVICE[gate if self.settings.replays else "passed"]
+            is_cut_short = any(why.endswith("did not finish") for why in reasons)
             raise UsageError(
                 plain(
-                    f"RSR kept nothing: {funnel}. {_ADVICE[gate if self.settings.replays else 'passed']} "
-                    f"Then run it again: all the work so far stays in {self.out}, and the model is unchanged."
+                    f"RSR kept nothing: {funnel}. {advice} Then run it again: all the work so far stays in "
+                    f"{self.out}, and the model is unchanged."
+                    + " To give episodes room to finish, raise max_steps in a new out."
+                    * is_cut_short
                 )
             )
         # Episodes of one task came from several runbooks or harnesses, each of which counted from 0.

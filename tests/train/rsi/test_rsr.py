@@ -95,7 +95,7 @@ def test_without_replays_successes_are_kept_as_they_were_played(make, rewrite):
 
 
 def test_without_replays_a_success_that_ran_to_a_limit_is_not_kept(make, rewrite):
-    with pytest.raises(UsageError, match=r"1 passed, 0 kept.*did not finish\. Raise rsr\.samples"):
+    with pytest.raises(UsageError, match=r"1 passed, 0 kept.*did not finish\. Raise rsr\.samples.*max_steps"):
         rewrite(discover_in=[make(tasks=TASK, max_steps=1)], replays=0)
 
 
