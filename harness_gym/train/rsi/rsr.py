@@ -71,17 +71,7 @@ class RSR:
         counts = {"tried": tried, "passed": len(successes)} | later.counts
         funnel = replace(later, episodes=tried + later.episodes, counts=counts, reasons=dict(reasons))
         if not kept:
-            gate = next(gate for gate, count in counts.items() if not count)
-            advice = _ADVICE[gate if self.settings.replays else "passed"]
-            is_cut_short = any(why.endswith("did not finish") for why in reasons)
-            raise UsageError(
-                plain(
-                    f"RSR kept nothing: {funnel}. {advice} Then run it again: all the work so far stays in "
-                    f"{self.out}, and the model is unchanged."
-                    + " To give episodes room to finish, raise max_steps in a new out."
-                    * is_cut_short
-                )
-            )
+            raise UsageError(plain(self._why_nothing(funnel)))
         # Episodes of one task came from several runbooks or harnesses, each of which counted from 0.
         return [replace(episode, sample=i) for i, episode in enumerate(kept)], funnel
 
@@ -104,6 +94,17 @@ class RSR:
         reasons.update(f"discovery: {why}" for why in failures if why)
         kept = [success.episode for success, why in zip(successes, failures, strict=True) if not why]
         return kept, Funnel(counts={"kept": len(kept)})
+
+    def _why_nothing(self, funnel: Funnel) -> str:
+        gate = next(gate for gate, count in funnel.counts.items() if not count)
+        advice = _ADVICE[gate if self.settings.replays else "passed"]
+        text = (
+            f"RSR kept nothing: {funnel}. {advice} Then run it again: all the work so far stays in "
+            f"{self.out}, and the model is unchanged."
+        )
+        if any(why.endswith("did not finish") for why in funnel.reasons):
+            text += " To give episodes room to finish, raise max_steps in a new out."
+        return text
 
     def _discover(self, tasks: Sequence[Task], reasons: Counter[str]) -> tuple[list[Success], int]:
         # A prefix of one order, so that asking for more tasks keeps those that were played.
